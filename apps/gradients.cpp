@@ -55,10 +55,9 @@ size_t backward_bytes(const LayerConfig& config, DType dtype, int64_t tokens) {
   return LayerStorage::bytes(config, DType::kF32) + 2 * tokens * config.hidden * size_of(dtype);
 }
 
-void add_gradients(TensorSet& tensors, const Shape& shape, DType dtype, const reference::Gradients& gradients,
-                   const LayerConfig& config) {
+LayerStorage stored(const reference::Gradients& gradients, const LayerConfig& config) {
   Context host = Context::cpu(1);
-  const LayerStorage storage = LayerStorage::zeros(config, DType::kF32, host);
+  LayerStorage storage = LayerStorage::zeros(config, DType::kF32, host);
   const LayerTensors& t = storage.tensors();
   const auto place = [](MutableRows out, const reference::Vector& values, size_t index = 0) {
     std::ranges::copy(values, static_cast<float*>(out.data) + index * values.size());
@@ -75,8 +74,13 @@ void add_gradients(TensorSet& tensors, const Shape& shape, DType dtype, const re
   place(t.shared_up, gradients.shared.up);
   place(t.shared_down, gradients.shared.down);
   place(t.shared_scale, gradients.shared_scale);
+  return storage;
+}
+
+void add_gradients(TensorSet& tensors, const Shape& shape, DType dtype, const reference::Gradients& gradients,
+                   const LayerConfig& config) {
   tensors.add("grad_hidden_states", gradients.x, dtype, shape);
-  add_weight_gradients(tensors, t, config);
+  add_weight_gradients(tensors, stored(gradients, config).tensors(), config);
 }
 
 size_t reference_gradient_bytes(const LayerConfig& config) {

@@ -13,7 +13,9 @@ void add_backward(TensorSet& tensors, const Shape& shape, Rows grad_y, const Los
 /// The memory that this takes in the context, besides the buffers.
 size_t backward_bytes(const LayerConfig& config, DType dtype, int64_t tokens);
 
-/// The same tensors from the reference, with grad_hidden_states in `dtype`.
+/// The reference's gradients of the weights, in float32.
+LayerStorage stored(const reference::Gradients& gradients, const LayerConfig& config);
+/// The tensors of add_backward from the reference, with grad_hidden_states in `dtype`.
 void add_gradients(TensorSet& tensors, const Shape& shape, DType dtype, const reference::Gradients& gradients,
                    const LayerConfig& config);
 /// The host memory that the reference's gradients of the weights take, with their tensors.

@@ -54,15 +54,25 @@ void add_output_flags(CLI::App& app, Options& options) {
   app.add_flag("--json", options.json, "Print one JSON document and nothing else");
 }
 
+void add_capacity_flag(CLI::App& app, Options& options) {
+  app.add_option(
+      "--capacity-factor", options.capacity_factor,
+      "An expert takes at most ceil(factor * tokens * top-k / experts) choices, and drops the rest");
+}
+
+void add_backend_flags(CLI::App& app, Options& options) {
+  app.add_option("--backend", options.backend, "auto takes a GPU if there is one, else the CPU")
+      ->check(CLI::IsMember({"auto", "cuda", "cpu", "reference"}));
+  add_whole<int>(app, "--device", options.device, "Which GPU (0)");
+  add_whole<int>(app, "--threads", options.threads, "How many CPU threads (one per core)");
+}
+
 void add_common_flags(CLI::App& app, Options& options) {
   add_layer_flags(app, options);
   app.add_option("--router", options.router, "A routing scheme, in place of the model's")
       ->check(CLI::IsMember({"top-k", "switch", "gshard", "noisy", "expert-choice", "deepseek"}));
-  app.add_option(
-      "--capacity-factor", options.capacity_factor,
-      "An expert takes at most ceil(factor * tokens * top-k / experts) choices, and drops the rest");
-  app.add_option("--backend", options.backend, "auto takes a GPU if there is one, else the CPU")
-      ->check(CLI::IsMember({"auto", "cuda", "cpu", "reference"}));
+  add_capacity_flag(app, options);
+  add_backend_flags(app, options);
   app.add_option_function<std::string>(
       "--kernels", [&](const std::string& text) { options.kernels = parse_kernels("--kernels", text); },
       "How a GPU multiplies by the experts: auto, cublas or fused; or force cublas-grouped, cublas-loop, "
@@ -70,8 +80,6 @@ void add_common_flags(CLI::App& app, Options& options) {
   app.add_option_function<std::string>(
       "--tile", [&](const std::string& text) { options.tile = parse_tile("--tile", text); },
       "Forces a tile of the ampere or hopper kernels, such as 128x256");
-  add_whole<int>(app, "--device", options.device, "Which GPU (0)");
-  add_whole<int>(app, "--threads", options.threads, "How many CPU threads (one per core)");
   add_output_flags(app, options);
 }
 
@@ -194,6 +202,27 @@ CLI::App* add_roofline(CLI::App& parent, Options& options) {
   return app;
 }
 
+CLI::App* add_lab(CLI::App& parent, Options& options) {
+  CLI::App* app = parent.add_subcommand("lab", "Watch a router learn to divide the plane");
+  app->add_option("--output", options.lab.folder,
+                  "Train and write files to this folder, in place of the page");
+  add_whole<int>(*app, "--port", options.lab.port, "The page's port, or 0 for any free one (8417)");
+  add_whole<int>(*app, "--experts", options.experts, "From 2 to 8 (8)");
+  add_whole<int>(*app, "--top-k", options.top_k, "Experts per point (1)");
+  app->add_option("--temperature", options.temperature, "Divides the logits (0.3)");
+  app->add_option("--balance-coef", options.balance_coef, "The balance loss's weight (0.1)");
+  app->add_option("--router", options.router,
+                  "A routing scheme (top-k); capacity is gshard with a factor of 1")
+      ->check(CLI::IsMember({"top-k", "capacity", "expert-choice", "switch", "gshard"}));
+  add_capacity_flag(*app, options);
+  add_whole<int>(*app, "--points", options.lab.points, "Random points to train on (400)");
+  add_whole<int>(*app, "--steps", options.lab.steps, "With --output, how long to train (300)");
+  add_backend_flags(*app, options);
+  app->get_option("--threads")->description("How many CPU threads (1)");
+  add_output_flags(*app, options);
+  return app;
+}
+
 int parse_and_run(int argc, char** argv) {
   Options options;
   std::string which;
@@ -205,6 +234,7 @@ int parse_and_run(int argc, char** argv) {
   const CLI::App* validating = add_validate(app, options);
   const CLI::App* timing = add_bench(app, options, which);
   const CLI::App* charting = add_roofline(app, options);
+  const CLI::App* teaching = add_lab(app, options);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {
@@ -215,6 +245,7 @@ int parse_and_run(int argc, char** argv) {
   if (validating->parsed()) return validate(options);
   if (timing->parsed()) return benchmark(options, which != "dispatch", which != "layer");
   if (charting->parsed()) return roofline(options);
+  if (teaching->parsed()) return routing_lab(options);
   return app.exit(CLI::CallForHelp());
 }
 

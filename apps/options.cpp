@@ -105,7 +105,7 @@ std::string SelectedBackend::describe() const {
 
 SelectedBackend select_backend(const Options& options) {
   require(options.backend != "reference",
-          "--backend reference is for `moekit run`; choose auto, cuda or cpu here");
+          "--backend reference is for `moekit run` and `moekit lab`; choose auto, cuda or cpu here");
   const bool gpu_flags = options.device || options.kernels != ExpertKernels::kAuto ||
                          options.tile != ExpertTile() || !options.versus.empty();
   if (options.backend == "cpu") {

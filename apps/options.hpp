@@ -14,6 +14,11 @@ namespace moekit::app {
 /// Of `bench` and `cost`.
 inline constexpr const char* kDefaultModel = "qwen3-30b-a3b";
 
+struct LabOptions {
+  std::optional<std::string> folder;
+  std::optional<int> points, steps, port;
+};
+
 struct Options {
   std::string model;
   std::optional<int> layer;
@@ -42,6 +47,7 @@ struct Options {
   double sweep_seconds = 40;
 
   CostOptions cost;
+  LabOptions lab;
 
   std::string input, output;
   std::string export_folder, against;
@@ -86,5 +92,6 @@ int cost(const Options& options);
 int validate(const Options& options);
 int benchmark(const Options& options, bool layer, bool dispatch);
 int roofline(const Options& options);
+int routing_lab(const Options& options);
 
 }  // namespace moekit::app

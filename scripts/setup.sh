@@ -24,7 +24,7 @@ install_packages() {
 
 install_build_packages() {
   install_packages g++ cmake ninja-build libdnnl-dev libfmt-dev nlohmann-json3-dev libcli11-dev \
-    libbenchmark-dev libgtest-dev libgmock-dev libopenblas-dev python3
+    libbenchmark-dev libgtest-dev libgmock-dev libopenblas-dev python3 pkg-config libcpp-httplib-dev libstb-dev
 }
 
 # python_tools FOLDER PACKAGES: a virtual environment with those packages.

@@ -1,0 +1,249 @@
+// Joins the controls, the address and the session. All routing and training happen on the server.
+import { MOST_POINTS, allowedValue, controls, fragmentOf, readLesson } from "./address.js";
+import { byId, counted } from "./dom.js";
+import { drawPlane } from "./plane.js";
+import { Centres, listenToPlane } from "./pointing.js";
+import { showReadings } from "./readings.js";
+import { Session } from "./session.js";
+import { Sound } from "./sound.js";
+import { describePoint, showTooltip } from "./tooltip.js";
+
+/** @typedef {import("./types.js").Place} Place */
+/** @typedef {import("./types.js").Scene} Scene */
+
+const RANDOM_POINTS = 100;
+const HOVER_PIXELS = 10;
+const REROUTED = "Routed again with the same weights.";
+
+/** @type {Record<string, string>} What the status line says of a changed setting. */
+const EFFECTS = {
+  "experts": "A new, untrained layer.",
+  "seed": "A new, untrained layer, and new random points.",
+  "top-k": REROUTED,
+  "temperature": `${REROUTED} When tokens choose, the temperature moves no point to another expert.`,
+  "balance-coef": "The balance weight acts through training.",
+  "router": REROUTED,
+  "capacity-factor": REROUTED,
+};
+
+/** @type {{scene: Scene, regions: HTMLImageElement, history: import("./types.js").Measures[]} | null} */
+let shown = null;
+let inspected = -1; // an index into the scene's points
+let announceInspected = false;
+/** @type {Place | null} */
+let cursor = null;
+let addressTimer = 0;
+let failed = false;
+
+const sound = new Sound();
+const session = new Session(readLesson("").lesson, { show, fail });
+const centres = new Centres((expert, at, held) => session.moveCentre(expert, at, held));
+
+/** @param {string} message */
+function say(message, isProblem = false) {
+  byId("status").textContent = message;
+  byId("status").className = isProblem ? "problem" : "";
+}
+
+/** @param {string} message */
+function fail(message) {
+  failed = true;
+  showControls();
+  say(message, true);
+}
+
+function pointCount() {
+  return Number(session.lesson.settings.points) + session.lesson.placed.length;
+}
+
+function drawInspected() {
+  if (!shown) return;
+  const point = shown.scene.points[inspected] || null;
+  drawPlane(shown.scene, shown.regions, point, cursor);
+  showTooltip(point, shown.scene);
+  if (point && announceInspected) {
+    announceInspected = false;
+    sound.play(point.choices);
+    say(describePoint(point));
+  }
+}
+
+/** @type {import("./session.js").Listener["show"]} */
+function show(scene, regions, history) {
+  if (failed && !session.training) say("The server answers again.");
+  failed = false;
+  shown = { scene, regions, history };
+  byId("steps").title = `Runs on ${scene.backend}`;
+  centres.show(scene.summary.centres, scene.palette);
+  showReadings(scene, history);
+  drawInspected();
+}
+
+function showControls() {
+  const { settings, placed } = session.lesson;
+  for (const input of controls) {
+    const value = String(settings[input.name]);
+    if (input.type === "radio") input.checked = input.value === value;
+    else if (input.type !== "hidden") input.value = value;
+    if (input.name === "capacity-factor") input.disabled = settings.router === "top-k";
+    const label = document.querySelector(`[data-shows="${input.name}"]`);
+    if (label) label.textContent = value;
+  }
+  byId("train").textContent = session.training ? "Pause" : "Auto-train";
+  // Not `disabled`, which would take the keyboard's focus away.
+  const empty = pointCount() === 0;
+  for (const [id, idle] of Object.entries({ train: empty, step: empty, clear: empty, undo: !placed.length })) {
+    byId(id).setAttribute("aria-disabled", String(idle));
+  }
+}
+
+/** @param {string} message */
+function lessonChanged(message, startOver = false) {
+  if (pointCount() === 0) session.setTraining(false);
+  if (startOver) session.reset();
+  else session.lessonChanged();
+  showControls();
+  say(message);
+  // Browsers limit how often a page may rewrite its address.
+  clearTimeout(addressTimer);
+  addressTimer = setTimeout(() => history.replaceState(null, "", fragmentOf(session.lesson)), 150);
+}
+
+function openAddress() {
+  const { lesson, ignored } = readLesson(location.hash);
+  clearTimeout(addressTimer);
+  session.lesson = lesson;
+  inspected = -1;
+  session.setTraining(false);
+  session.reset();
+  showControls();
+  if (ignored.length > 0) {
+    const named = ignored.slice(0, 3).map((text) => `“${text.slice(0, 40)}”`);
+    if (ignored.length > 3) named.push(`${ignored.length - 3} more`);
+    say(`The address has what the page does not offer, and that is left out: ${named.join(", ")}.`, true);
+  } else {
+    say(`An untrained layer. ${pointCount() > 0 ? "Press Auto-train" : "Add points"}, or drag a centre.`);
+  }
+}
+
+function hasRoom() {
+  if (pointCount() >= MOST_POINTS) say(`The page takes at most ${counted(MOST_POINTS, "point")}.`, true);
+  return pointCount() < MOST_POINTS;
+}
+
+function hasPoints() {
+  if (pointCount() === 0) say("There is nothing to learn without points. Add some first.");
+  return pointCount() > 0;
+}
+
+/** @param {Place} at */
+function nearestPoint([x, y]) {
+  let nearest = -1;
+  let least = (2 * HOVER_PIXELS) / byId("plane").clientWidth;
+  for (const [index, { at }] of (shown ? shown.scene.points : []).entries()) {
+    const distance = Math.hypot(at[0] - x, at[1] - y);
+    if (distance <= least) [nearest, least] = [index, distance];
+  }
+  return nearest;
+}
+
+listenToPlane({
+  add(at) {
+    if (!hasRoom()) return;
+    session.lesson.placed.push(at);
+    inspected = pointCount() - 1;
+    announceInspected = true;
+    lessonChanged("Added a point.");
+  },
+  point(at, keyboardCursor) {
+    const nearest = at ? nearestPoint(at) : -1;
+    if (nearest === inspected && keyboardCursor === cursor) return;
+    if (shown && nearest !== inspected && nearest >= 0) {
+      if (keyboardCursor) announceInspected = true;
+      else sound.play(shown.scene.points[nearest].choices);
+    }
+    [inspected, cursor] = [nearest, keyboardCursor];
+    drawInspected();
+  },
+  visit(direction) {
+    const points = shown ? shown.scene.points : [];
+    if (points.length === 0) return null;
+    inspected = (Math.max(inspected, Math.min(-direction, 0)) + direction + points.length) % points.length;
+    announceInspected = true;
+    cursor = points[inspected].at;
+    drawInspected();
+    return cursor;
+  },
+});
+
+for (const input of controls) {
+  input.addEventListener(input.type === "number" ? "change" : "input", () => {
+    const value = allowedValue(input.name, input.value);
+    if (value === null) {
+      say(`The ${input.name} must be a whole number from ${input.min} to ${input.max}.`, true);
+      showControls();
+      return;
+    }
+    session.lesson.settings[input.name] = value;
+    lessonChanged(EFFECTS[input.name], input.name === "experts" || input.name === "seed");
+  });
+}
+
+/** @type {Record<string, () => void>} */
+const BUTTONS = {
+  train() {
+    if (!hasPoints()) return;
+    session.setTraining(!session.training);
+    showControls();
+    say(session.training ? "Training. It settles in about 300 steps, and adapts to any change." : "Paused.");
+  },
+  step() {
+    if (!hasPoints()) return;
+    session.setTraining(false);
+    session.step();
+    showControls();
+    say("One step of training on all the points.");
+  },
+  reset() {
+    session.setTraining(false);
+    lessonChanged("An untrained layer, with the same points.", true);
+  },
+  random() {
+    if (!hasRoom()) return;
+    const { settings } = session.lesson;
+    const added = Math.min(RANDOM_POINTS, MOST_POINTS - pointCount());
+    settings.points = Number(settings.points) + added;
+    inspected = -1;
+    lessonChanged(`Added ${counted(added, "random point")}.`);
+  },
+  undo() {
+    if (!session.lesson.placed.pop()) return;
+    inspected = -1;
+    lessonChanged("Removed the last point that you placed.");
+  },
+  clear() {
+    if (pointCount() === 0) return;
+    // A new entry in the browser's history, so that placed points are not lost to one click.
+    clearTimeout(addressTimer);
+    history.replaceState(null, "", fragmentOf(session.lesson));
+    session.lesson.settings.points = 0;
+    session.lesson.placed = [];
+    history.pushState(null, "", fragmentOf(session.lesson));
+    inspected = -1;
+    lessonChanged("No points. The browser’s Back button brings them back.");
+  },
+};
+for (const [id, action] of Object.entries(BUTTONS)) byId(id).addEventListener("click", action);
+
+const soundBox = /** @type {HTMLInputElement} */ (byId("sound"));
+soundBox.addEventListener("change", () => {
+  sound.turn(soundBox.checked);
+  say(soundBox.checked ? "Hover over a point, or add one, to hear its experts." : "The sound is off.");
+});
+byId("settings").addEventListener("submit", (event) => event.preventDefault());
+addEventListener("hashchange", openAddress);
+addEventListener("resize", () => {
+  if (shown) showReadings(shown.scene, shown.history);
+  drawInspected();
+});
+openAddress();

@@ -1,0 +1,26 @@
+# Defines httplib::httplib and stb::image_write. Debian describes both to pkg-config alone.
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(cpp-httplib QUIET IMPORTED_TARGET cpp-httplib>=0.11)
+  pkg_check_modules(stb QUIET IMPORTED_TARGET stb)
+endif()
+
+if(cpp-httplib_FOUND)
+  add_library(httplib::httplib ALIAS PkgConfig::cpp-httplib)
+else()
+  set(HTTPLIB_INSTALL OFF CACHE BOOL "")
+  moekit_require(httplib "" yhirose/cpp-httplib v0.18.7)
+endif()
+
+if(stb_FOUND)
+  add_library(stb::image_write ALIAS PkgConfig::stb)
+else()
+  message(STATUS "stb is not installed: fetching nothings/stb")
+  FetchContent_Declare(stb GIT_REPOSITORY https://github.com/nothings/stb.git
+    GIT_TAG 8b5f1f37b5b75829fc72d38e7b5d4bcbf8a26d55)
+  FetchContent_MakeAvailable(stb)
+  file(CONFIGURE OUTPUT stb.cpp CONTENT "#define STB_IMAGE_WRITE_IMPLEMENTATION\n#include <stb_image_write.h>\n")
+  add_library(stb_image_write STATIC ${PROJECT_BINARY_DIR}/stb.cpp)
+  target_include_directories(stb_image_write SYSTEM PUBLIC ${stb_SOURCE_DIR})
+  add_library(stb::image_write ALIAS stb_image_write)
+endif()

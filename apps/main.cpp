@@ -209,7 +209,7 @@ CLI::App* add_lab(CLI::App& parent, Options& options) {
   add_whole<int>(*app, "--port", options.lab.port, "The page's port, or 0 for any free one (8417)");
   add_whole<int>(*app, "--experts", options.experts, "From 2 to 8 (8)");
   add_whole<int>(*app, "--top-k", options.top_k, "Experts per point (1)");
-  app->add_option("--temperature", options.temperature, "Divides the logits (0.3)");
+  app->add_option("--temperature", options.temperature, "Divides the logits (0.2)");
   app->add_option("--balance-coef", options.balance_coef, "The balance loss's weight (0.1)");
   app->add_option("--router", options.router,
                   "A routing scheme (top-k); capacity is gshard with a factor of 1")

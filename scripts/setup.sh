@@ -38,6 +38,10 @@ python_tools() {
     echo "$*" >"$folder/installed"
 }
 
+ensure_browser() {
+  python_tools "${root:?}/build/lab-tools" pytest==9.2.0 playwright==1.66.1 && (install_packages chromium)
+}
+
 # Prints the first nvcc that is new enough, if there is one.
 find_nvcc() {
   local nvcc

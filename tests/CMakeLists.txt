@@ -69,3 +69,8 @@ if(MOEKIT_HAS_CUDA)
 endif()
 
 add_subdirectory(report)
+
+set(MOEKIT_LAB_PYTHON ${PROJECT_SOURCE_DIR}/build/lab-tools/bin/python CACHE FILEPATH "A Python with pytest and playwright")
+add_test(NAME lab COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/run-pytest ${MOEKIT_LAB_PYTHON} ${CMAKE_CURRENT_SOURCE_DIR}/lab)
+set_tests_properties(lab PROPERTIES LABELS cpu TIMEOUT 900 SKIP_RETURN_CODE 77
+  ENVIRONMENT MOEKIT_PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

@@ -7,7 +7,11 @@
 namespace moekit::app::lab {
 namespace {
 
-constexpr float kPaleness = 0.5;  // so that points stand out on their own region
+// Fading to white, since a mixture of two experts' colours would look like a third's. The colour stays pale
+// enough for points to stand out.
+Colour shade(const Choice& first, const Choice& second) {
+  return mix(kWhite, kPalette[first.expert], std::lerp(0.55F, 0.07F, second.weight / first.weight));
+}
 
 // Logits are linear in the place, so between two corners they interpolate exactly.
 struct Corner {
@@ -100,7 +104,7 @@ Regions regions_of(const LayerStorage& weights, Engine& engine) {
   Regions regions{{}, cells_of(weights, engine)};
   const Routed grid = probabilities(weights, grid_points(Regions::kSide), engine);
   for (const std::vector<Choice>& choices : grid.choices)
-    regions.colours.push_back(mix(blend(choices), kWhite, kPaleness));
+    regions.colours.push_back(shade(choices[0], choices[1]));
   return regions;
 }
 

@@ -11,7 +11,7 @@ Routed probabilities(LayerStorage weights, const Points& points, Engine& engine)
 struct Regions {
   static constexpr int kSide = 128;
 
-  /// At grid_points(kSide): the experts' colours, mixed by their probabilities, and paled.
+  /// At grid_points(kSide): the first choice's colour, which fades as the second's probability nears its own.
   std::vector<Colour> colours;
   /// For each expert, the polygon in which it is the first choice. It may be empty.
   std::vector<Points> cells;

@@ -16,7 +16,7 @@ Settings settings_of(Options options) {
     options.top_k = options.top_k.value_or(1);
     options.capacity_factor = options.capacity_factor.value_or(1);
   }
-  options.temperature = options.temperature.value_or(0.3F);
+  options.temperature = options.temperature.value_or(0.2F);
   LayerConfig layer =
       select_model(options, {.hidden = 2, .intermediate = 8, .experts = experts, .gate = {.top_k = 1}}).layer;
   layer.expert.gated = false;

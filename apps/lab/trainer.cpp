@@ -54,10 +54,10 @@ void adam_step(Learner& learner, const std::vector<float>& gradient) {
   const double rate = std::max(kLastRate, kFirstRate * (1 - learner.age++ / kDecaySteps));
   ++learner.step;
   const double mean_filled = 1 - std::pow(0.9, learner.step);
-  const double square_filled = 1 - std::pow(0.999, learner.step);
+  const double square_filled = 1 - std::pow(0.99, learner.step);
   for (size_t i = 0; i < gradient.size(); ++i) {
     const float mean = learner.mean[i] += 0.1F * (gradient[i] - learner.mean[i]);
-    const float square = learner.square[i] += 0.001F * (gradient[i] * gradient[i] - learner.square[i]);
+    const float square = learner.square[i] += 0.01F * (gradient[i] * gradient[i] - learner.square[i]);
     require(std::isfinite(square),
             "a gradient overflowed at step {}; raise the temperature or lower the balance weight",
             learner.step);
@@ -74,7 +74,7 @@ Learner Learner::untrained(const Settings& settings) {
       values.push_back(range * static_cast<float>(2 * random_unit(stream, values.size()) - 1));
   };
   const LayerStorage shapes(settings.layer, DType::kF32);
-  draw(shapes.tensors().router.size(), 0.7F);
+  draw(shapes.tensors().router.size(), 0.95F);
   for (const auto& [member, first_range] : kExpertTensors)
     draw((shapes.tensors().*member).size(), first_range);
   const std::vector<float> zeros(values.size());

@@ -13,6 +13,8 @@ namespace {
 constexpr double kFirstRate = 0.03;
 constexpr double kLastRate = 0.001;
 constexpr double kDecaySteps = 300;
+// At the full rate, borders jump past points faster than the experts can follow.
+constexpr double kCentresShareOfRate = 0.5;
 
 struct ExpertTensor {
   MutableRows LayerTensors::*member;
@@ -50,18 +52,22 @@ std::vector<float> parameter_gradient(const LayerTensors& gradients, const Learn
   return flat;
 }
 
-void adam_step(Learner& learner, const std::vector<float>& gradient) {
+void adam_step(Learner& learner, const std::vector<float>& gradient, size_t coordinates) {
   const double rate = std::max(kLastRate, kFirstRate * (1 - learner.age++ / kDecaySteps));
   ++learner.step;
   const double mean_filled = 1 - std::pow(0.9, learner.step);
-  const double square_filled = 1 - std::pow(0.99, learner.step);
+  const double square_filled = 1 - std::pow(0.95, learner.step);
   for (size_t i = 0; i < gradient.size(); ++i) {
     const float mean = learner.mean[i] += 0.1F * (gradient[i] - learner.mean[i]);
-    const float square = learner.square[i] += 0.01F * (gradient[i] * gradient[i] - learner.square[i]);
+    const float square = learner.square[i] += 0.05F * (gradient[i] * gradient[i] - learner.square[i]);
     require(std::isfinite(square),
             "a gradient overflowed at step {}; raise the temperature or lower the balance weight",
             learner.step);
-    learner.parameters[i] -= rate * mean / mean_filled / (std::sqrt(square / square_filled) + 1e-8);
+    const double change = rate * mean / mean_filled / (std::sqrt(square / square_filled) + 1e-8);
+    float& parameter = learner.parameters[i];
+    // Left free, centres run out of sight, since spreading them out sharpens the softmax.
+    parameter = i < coordinates ? std::clamp(parameter - kCentresShareOfRate * change, -1.0, 1.0)
+                                : parameter - change;
   }
 }
 
@@ -121,10 +127,7 @@ std::vector<Measures> train(Learner& learner, int steps, const Points& points, c
     const Pass pass = engine.forward(learner.weights(settings.layer), points);
     history.push_back(measure(pass, points, learner, settings));
     const LayerStorage gradients = pass.backward(error_slopes(pass.y, points), settings.balance_coef);
-    adam_step(learner, parameter_gradient(gradients.tensors(), learner));
-    // Left free, centres run out of sight, since spreading them out sharpens the softmax.
-    for (float& coordinate : std::span(learner.parameters).first(2 * settings.layer.experts))
-      coordinate = std::clamp(coordinate, -1.0F, 1.0F);
+    adam_step(learner, parameter_gradient(gradients.tensors(), learner), 2 * settings.layer.experts);
   }
   return history;
 }

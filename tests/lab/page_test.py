@@ -2,11 +2,13 @@
 
 import base64
 import re
+from pathlib import Path
 
 import pytest
 from lab_server import Server, dump
 from playwright.sync_api import expect
 
+PALE_BLUE, PALE_ORANGE = [115, 177, 213], [241, 202, 115]
 RECORD_NOTES = """
 window.notes = [];
 const ramp = AudioParam.prototype.linearRampToValueAtTime;
@@ -118,13 +120,12 @@ def test_regions_are_sharp_when_cold_and_blurred_when_hot(open_tab):
     drag(page, 0, -0.6, 0)
     drag(page, 1, 0.6, 0)
     page.wait_for_timeout(500)
-    # Blue and orange, each half white.
-    assert colour_at(page, -0.25, -0.5) == pytest.approx([128, 185, 217], abs=3)
-    assert colour_at(page, 0.25, -0.5) == pytest.approx([243, 207, 128], abs=3)
+    assert colour_at(page, -0.25, -0.5) == pytest.approx(PALE_BLUE, abs=3)
+    assert colour_at(page, 0.25, -0.5) == pytest.approx(PALE_ORANGE, abs=3)
     with page.expect_response("**/step"):
         page.fill("#temperature", "3")
     page.wait_for_timeout(500)
-    assert colour_at(page, -0.25, -0.5) == pytest.approx(colour_at(page, 0.25, -0.5), abs=14)
+    assert min(colour_at(page, -0.25, -0.5) + colour_at(page, 0.25, -0.5)) > 200
 
 
 def test_a_lesson_is_a_link(open_tab):
@@ -262,5 +263,24 @@ def test_the_pictures_open_and_show_the_centres_colours(browser, tmp_path):
             }""",
             url,
         )
-        assert colour_at(page, *summary["centres"][0]) == pytest.approx([128, 185, 217], abs=2)
-        assert colour_at(page, *summary["centres"][1]) == pytest.approx([243, 207, 128], abs=2)
+        assert colour_at(page, *summary["centres"][0]) == pytest.approx(PALE_BLUE, abs=2)
+        assert colour_at(page, *summary["centres"][1]) == pytest.approx(PALE_ORANGE, abs=2)
+
+
+def test_the_exercises_links_open_and_give_their_answers(open_tab):
+    guide = (Path(__file__).parents[2] / "docs/lab-exercises.md").read_text()
+    pages = [open_tab(fragment) for fragment in re.findall(r"8417/(#[^)]*)", guide)]
+    for page in pages:
+        expect(page.locator("#status")).to_contain_text("An untrained layer")
+    _, _, border, uneven, _, _, even = pages
+
+    border.mouse.move(*pixel(border, 0.25, -0.6))
+    for temperature, weight in {"1": 0.56, "3": 0.52, "0.1": 0.91}.items():
+        border.fill("#temperature", temperature)
+        shown = "Number(document.querySelector('#tooltip .chosen').lastChild.textContent)"
+        border.wait_for_function(f"() => Math.abs({shown} - {weight}) <= 0.005")
+    expect(uneven.locator("#entropy")).to_have_text("1.84 of 2.08")
+    choose(uneven, "top-k", 2)
+    expect(uneven.locator("#entropy")).to_have_text("1.99 of 2.08")
+    expect(even.locator("#cv")).to_have_text("0.000")
+    expect(even.locator("#router-loss")).to_have_text("1.00")

@@ -54,6 +54,8 @@ void train_and_dump(const Options& options, const Settings& settings, int count)
 
 void serve_page(const Options& options, const Settings& settings, int points) {
   require(!options.lab.steps, "--steps needs --output; the page has buttons for training");
+  require(options.router != "switch" && options.router != "gshard",
+          "on the page, --router is top-k, capacity or expert-choice; --output takes {}", options.router);
   const int port = within("--port", options.lab.port.value_or(kDefaultPort), 65535);
   const bool has_settings =
       options.has_layer() || options.balance_coef || options.lab.points || options.seed != 0;

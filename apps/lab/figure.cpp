@@ -112,7 +112,7 @@ void draw_load(Drawing& svg, const Scene& scene) {
     bar(share - scene.dropped_load[expert], 1);
     const double middle = kLoad.x((expert + 0.5) / experts);
     svg.text(middle, kLoad.y(0) + 16, std::to_string(expert), R"(font-weight="bold")", "middle");
-    svg.text(middle, kLoad.y(0) + 31, fmt::format("{:.0f}%", 100 * share), kNote, "middle");
+    svg.text(middle, kLoad.y(0) + 31, fmt::format("{:.1f}%", 100 * share), kNote, "middle");
   }
   svg.rule(kLoad, 0, R"(stroke="#888")");
   svg.rule(kLoad, 1 / experts / top, R"(stroke="#1a1a1a" stroke-dasharray="4 3")");

@@ -25,9 +25,9 @@ void add_parameters(Scene& scene, const Learner& learner, const std::vector<int>
   const int router = 2 * layer.experts;
   scene.resident_parameters = std::ssize(learner.parameters);
   const auto per_expert = static_cast<double>(scene.resident_parameters - router) / layer.experts;
-  const bool varies = layer.gate.selection == Selection::kExpertChoice && !scene.points.empty();
-  const double visited =
-      varies ? std::reduce(counts.begin(), counts.end(), 0.0) / scene.points.size() : layer.gate.top_k;
+  const bool varies = layer.gate.has_capacity() && !scene.points.empty();
+  const double kept = std::reduce(counts.begin(), counts.end(), 0.0) - scene.dropped_choices;
+  const double visited = varies ? kept / scene.points.size() : layer.gate.top_k;
   scene.active_parameters = router + std::llround(visited * per_expert);
 }
 

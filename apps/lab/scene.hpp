@@ -27,7 +27,7 @@ struct Scene {
   int dropped_choices = 0;
   int unserved_points = 0;
   int64_t resident_parameters = 0;
-  int64_t active_parameters = 0;  ///< for one point; under Expert Choice, the mean
+  int64_t active_parameters = 0;  ///< for one point; with a capacity, the mean
 };
 
 Scene scene_of(const Learner& learner, const Points& points, const Settings& settings, Engine& engine);

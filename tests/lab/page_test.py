@@ -109,6 +109,7 @@ def test_a_point_follows_a_dragged_centre(open_tab):
     assert float(page.inner_text("#tooltip .chosen > :nth-child(3)")) == pytest.approx(0.731, abs=0.02)
 
     drag(page, 0, -0.2, -0.4)
+    expect(page.locator("#status")).to_contain_text("goes to expert 0")
     expect(page.locator("#tooltip")).to_be_hidden()
     page.mouse.move(*pixel(page, 0.1, -0.4))
     expect(page.locator("#tooltip .chosen > :first-child")).to_have_text("0")
@@ -152,16 +153,19 @@ def test_a_damaged_link_names_what_it_left_out_as_text(open_tab):
     expect(page.locator("#points")).to_have_text("1")
 
 
-def test_no_points_is_a_state_and_back_undoes_it(open_tab):
+def test_no_points_is_a_state_and_undo_keeps_the_training(open_tab):
     page = open_tab("#points=5&placed=0,0")
+    train_past(page, 2)
     page.click("#train")
     page.click("#clear")
     expect(page.locator("#points")).to_have_text("0")
     page.click("#train", force=True)
     expect(page.locator("#status")).to_contain_text("nothing to learn")
     assert not re.search("NaN|Infinity|undefined", page.inner_text("main"))
-    page.go_back()
+    expect(page.locator("#cv")).to_have_text("–")
+    page.click("#undo")
     expect(page.locator("#points")).to_have_text("6")
+    assert int(page.inner_text("#steps")) >= 2
     page.click("#undo")
     expect(page.locator("#points")).to_have_text("5")
 
@@ -221,6 +225,12 @@ def test_fits_a_phone_and_takes_a_tap(open_tab):
     page.touchscreen.tap(*pixel(page, 0.97, 0.97))
     expect(page.locator("#tooltip")).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+    with page.expect_response("**/step"):
+        page.touchscreen.tap(*pixel(page, 0.97, 0.97))
+        page.fill("#temperature", "2")
+    page.wait_for_timeout(300)
+    expect(page.locator("#points")).to_have_text("1")
+    expect(page.locator("#canvas")).to_be_in_viewport(ratio=1)
 
 
 def test_outlives_its_server(open_tab):
@@ -275,10 +285,10 @@ def test_the_exercises_links_open_and_give_their_answers(open_tab):
     _, _, border, uneven, _, _, even = pages
 
     border.mouse.move(*pixel(border, 0.25, -0.6))
-    for temperature, weight in {"1": 0.56, "3": 0.52, "0.1": 0.91}.items():
+    border.mouse.move(0, 0)
+    for temperature, weight in {"1": "0.56", "3": "0.52", "0.1": "0.91"}.items():
         border.fill("#temperature", temperature)
-        shown = "Number(document.querySelector('#tooltip .chosen').lastChild.textContent)"
-        border.wait_for_function(f"() => Math.abs({shown} - {weight}) <= 0.005")
+        expect(border.locator("#status")).to_contain_text(f"goes to expert 1 with weight {weight}")
     expect(uneven.locator("#entropy")).to_have_text("1.84 of 2.08")
     choose(uneven, "top-k", 2)
     expect(uneven.locator("#entropy")).to_have_text("1.99 of 2.08")

@@ -136,6 +136,7 @@ def test_answers_only_its_own_host_and_origin(server):
         ([], "is taken"),
         (["--experts", "5"], "on the page, experts must be 2, 4 or 8"),
         (["--points", "2001"], "on the page, points must be"),
+        (["--router", "gshard"], "on the page, --router is top-k"),
         (["--steps", "5"], "--steps needs --output"),
     ],
 )

@@ -12,7 +12,7 @@ import { describePoint, showTooltip } from "./tooltip.js";
 /** @typedef {import("./types.js").Scene} Scene */
 
 const RANDOM_POINTS = 100;
-const HOVER_PIXELS = 10;
+const HOVER_PIXELS = 8;
 const REROUTED = "Routed again with the same weights.";
 
 /** @type {Record<string, string>} What the status line says of a changed setting. */
@@ -30,6 +30,10 @@ const EFFECTS = {
 let shown = null;
 let inspected = -1; // an index into the scene's points
 let announceInspected = false;
+let lastRead = -1; // the point that the status line follows through changes
+let followLastRead = false;
+/** @type {{points: number | string, placed: Place[]} | null} What Undo brings back after Clear. */
+let cleared = null;
 /** @type {Place | null} */
 let cursor = null;
 let addressTimer = 0;
@@ -37,10 +41,15 @@ let failed = false;
 
 const sound = new Sound();
 const session = new Session(readLesson("").lesson, { show, fail });
-const centres = new Centres((expert, at, held) => session.moveCentre(expert, at, held));
+const centres = new Centres((expert, at, held) => {
+  session.moveCentre(expert, at, held);
+  say(`Centre ${expert} is at (${at[0].toFixed(2)}, ${at[1].toFixed(2)}).`);
+  followLastRead = true;
+});
 
 /** @param {string} message */
 function say(message, isProblem = false) {
+  followLastRead = false;
   byId("status").textContent = message;
   byId("status").className = isProblem ? "problem" : "";
 }
@@ -61,6 +70,7 @@ function drawInspected() {
   const point = shown.scene.points[inspected] || null;
   drawPlane(shown.scene, shown.regions, point, cursor);
   showTooltip(point, shown.scene);
+  if (point) lastRead = inspected;
   if (point && announceInspected) {
     announceInspected = false;
     sound.play(point.choices);
@@ -77,6 +87,9 @@ function show(scene, regions, history) {
   centres.show(scene.summary.centres, scene.palette);
   showReadings(scene, history);
   drawInspected();
+  if (followLastRead && !session.training && scene.points[lastRead]) {
+    byId("status").textContent = describePoint(scene.points[lastRead]);
+  }
 }
 
 function showControls() {
@@ -92,7 +105,8 @@ function showControls() {
   byId("train").textContent = session.training ? "Pause" : "Auto-train";
   // Not `disabled`, which would take the keyboard's focus away.
   const empty = pointCount() === 0;
-  for (const [id, idle] of Object.entries({ train: empty, step: empty, clear: empty, undo: !placed.length })) {
+  const undoable = placed.length > 0 || cleared !== null;
+  for (const [id, idle] of Object.entries({ train: empty, step: empty, clear: empty, undo: !undoable })) {
     byId(id).setAttribute("aria-disabled", String(idle));
   }
 }
@@ -113,7 +127,8 @@ function openAddress() {
   const { lesson, ignored } = readLesson(location.hash);
   clearTimeout(addressTimer);
   session.lesson = lesson;
-  inspected = -1;
+  inspected = lastRead = -1;
+  cleared = null;
   session.setTraining(false);
   session.reset();
   showControls();
@@ -148,7 +163,14 @@ function nearestPoint([x, y]) {
 }
 
 listenToPlane({
-  add(at) {
+  add(at, byTouch) {
+    // A finger cannot hover, so it reads the point that it lands on.
+    if (byTouch && nearestPoint(at) >= 0) {
+      inspected = nearestPoint(at);
+      announceInspected = true;
+      drawInspected();
+      return;
+    }
     if (!hasRoom()) return;
     session.lesson.placed.push(at);
     inspected = pointCount() - 1;
@@ -186,6 +208,7 @@ for (const input of controls) {
     }
     session.lesson.settings[input.name] = value;
     lessonChanged(EFFECTS[input.name], input.name === "experts" || input.name === "seed");
+    followLastRead = EFFECTS[input.name].startsWith(REROUTED);
   });
 }
 
@@ -213,24 +236,27 @@ const BUTTONS = {
     const { settings } = session.lesson;
     const added = Math.min(RANDOM_POINTS, MOST_POINTS - pointCount());
     settings.points = Number(settings.points) + added;
-    inspected = -1;
+    inspected = lastRead = -1;
+    cleared = null;
     lessonChanged(`Added ${counted(added, "random point")}.`);
   },
   undo() {
-    if (!session.lesson.placed.pop()) return;
-    inspected = -1;
-    lessonChanged("Removed the last point that you placed.");
+    const { lesson } = session;
+    inspected = lastRead = -1;
+    if (lesson.placed.pop()) {
+      lessonChanged("Removed the last point that you placed.");
+    } else if (cleared) {
+      [lesson.settings.points, lesson.placed, cleared] = [cleared.points, cleared.placed, null];
+      lessonChanged("The cleared points are back.");
+    }
   },
   clear() {
     if (pointCount() === 0) return;
-    // A new entry in the browser's history, so that placed points are not lost to one click.
-    clearTimeout(addressTimer);
-    history.replaceState(null, "", fragmentOf(session.lesson));
-    session.lesson.settings.points = 0;
-    session.lesson.placed = [];
-    history.pushState(null, "", fragmentOf(session.lesson));
-    inspected = -1;
-    lessonChanged("No points. The browser’s Back button brings them back.");
+    const { lesson } = session;
+    cleared = { points: lesson.settings.points, placed: lesson.placed };
+    [lesson.settings.points, lesson.placed] = [0, []];
+    inspected = lastRead = -1;
+    lessonChanged("No points. Undo brings them back.");
   },
 };
 for (const [id, action] of Object.entries(BUTTONS)) byId(id).addEventListener("click", action);

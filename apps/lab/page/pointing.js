@@ -39,14 +39,16 @@ function nudged([x, y], event) {
 
 /**
  * @param {object} actions
- * @param {(at: Place) => void} actions.add
+ * @param {(at: Place, byTouch: boolean) => void} actions.add
  * @param {(at: Place | null, cursor: Place | null) => void} actions.point `cursor` is the keyboard's
  * @param {(direction: number) => Place | null} actions.visit gives the place of the next or previous point
  */
 export function listenToPlane({ add, point, visit }) {
   /** @type {Place} */
   let cursor = [0, 0];
-  canvas.addEventListener("click", (event) => add(placeOf(event)));
+  let byTouch = false;
+  canvas.addEventListener("pointerdown", (event) => (byTouch = event.pointerType === "touch"));
+  canvas.addEventListener("click", (event) => add(placeOf(event), byTouch));
   canvas.addEventListener("pointermove", (event) => point(placeOf(event), null));
   canvas.addEventListener("pointerleave", (event) => {
     if (event.pointerType !== "touch") point(null, null);
@@ -65,7 +67,7 @@ export function listenToPlane({ add, point, visit }) {
     } else if (key === "enter" || key === " ") {
       event.preventDefault();
       point(null, cursor);
-      add(inPlane(...cursor));
+      add(inPlane(...cursor), false);
     } else if (key === "n" || key === "p") {
       cursor = visit(key === "n" ? 1 : -1) || cursor;
     } else if (key === "escape") {

@@ -28,7 +28,7 @@ function showLoad({ summary, palette }) {
   };
   const bars = summary.load.map((share, expert) => {
     const dropped = summary.dropped_load[expert];
-    const label = element("div", "label", element("b", "", String(expert)), percent(share));
+    const label = element("div", "label", element("b", "", String(expert)), (100 * share).toFixed(1));
     const bar = element("div", "", part("dropped", dropped), part("kept", share - dropped), label);
     bar.style.setProperty("--colour", palette[expert]);
     bar.setAttribute("role", "listitem");
@@ -116,8 +116,8 @@ function showLayer({ summary }) {
   byId("active").style.width = percent(active / resident, 1);
   write({
     rule: `The sum is over ${expertsChoose ? "the experts that chose the point" : rule}.`,
-    parameters: `${active} active${expertsChoose ? " on average" : ""} of ${resident} resident parameters ` +
-      `(${percent(active / resident)})`,
+    parameters: `${active} active${summary.router === "top-k" ? "" : " on average"} ` +
+      `of ${resident} resident parameters (${percent(active / resident)})`,
   });
 }
 
@@ -127,7 +127,7 @@ function showLayer({ summary }) {
  */
 export function showReadings(scene, history) {
   const { summary, points } = scene;
-  const loss = (/** @type {number} */ value) => (value === 0 ? "0" : value.toPrecision(3));
+  const loss = (/** @type {number} */ value) => value.toPrecision(3);
   write({
     "steps": summary.step.toLocaleString("en"),
     "points": points.length.toLocaleString("en"),
@@ -136,6 +136,9 @@ export function showReadings(scene, history) {
     "total-loss": loss(summary.total_loss),
   });
   showLoad(scene);
+  if (points.length === 0) {
+    for (const figure of document.querySelectorAll(".figures dd")) figure.textContent = "–";
+  }
   showLayer(scene);
   drawCurves(history);
   drawArrows(scene);

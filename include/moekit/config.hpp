@@ -50,6 +50,10 @@ enum class Activation {
   kRelu,
   /// gpt-oss: g * sigmoid(alpha * g) with g = min(gate, limit), times clamp(up, -limit, limit) + 1 if gated.
   kClampedSilu,
+  // The fused kernels leave the rest to cuBLAS.
+  kLimitedSilu,  ///< DeepSeek-V4: silu(min(gate, limit)), times clamp(up, -limit, limit) if gated.
+  kGeluTanh,     ///< Gemma: GELU, in its tanh form.
+  kSquaredRelu,  ///< Nemotron
 };
 
 struct ExpertConfig {

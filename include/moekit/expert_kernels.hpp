@@ -6,7 +6,8 @@
 namespace moekit {
 
 /// The fused kernels never wait for the stream, so a CUDA graph can hold them. They take bf16 and f16, widths
-/// that are multiples of 8, arrays aligned to 16 bytes, and weights that are not transposed.
+/// that are multiples of 8, arrays aligned to 16 bytes, weights that are not transposed, and the first three
+/// activations.
 enum class ExpertKernels {
   kAuto,           ///< A fused kernel if it has passed the tests on a real GPU, and cuBLAS otherwise.
   kCublasGrouped,  ///< One call for all experts. Rows that are not 16-byte aligned take the loop anyway.

@@ -10,7 +10,7 @@
 namespace moekit {
 
 /// What a forward call keeps for its backward call: the pre-activations and the plan. It may have any
-/// alignment, but must stay where it is.
+/// alignment, but can be moved only by a multiple of 64 bytes.
 using Saved = std::span<std::byte>;
 
 /// For up to `tokens` tokens with slots_of(config) choices each.
@@ -44,6 +44,19 @@ void backward(const LayerGradients& out, Rows grad_y, const LossWeights& losses,
 void backward_experts(const LayerGradients& out, Matrix<float> grad_routing_weights, Rows grad_y, Saved saved,
                       Rows x, Routing routing, Mask mask, const Layer& layer, Workspace workspace,
                       Context& context);
+
+/// Each is (tokens, experts).
+struct GateGradients {
+  Matrix<float> logits;             ///< by the router's logits, before any noise
+  Matrix<float> noise_logits = {};  ///< for a noisy gate
+};
+
+/// The gate alone: the gradients of sum(weights * grad_weights) + sum(logits * grad_logits) plus the weighted
+/// losses. `grad_logits` may be empty. Of `forwarded`, only the logits and the routing are read.
+void backward_gate(const GateGradients& out, Matrix<const float> grad_weights,
+                   Matrix<const float> grad_logits, const LossWeights& losses, const LayerOutputs& forwarded,
+                   Mask mask, const LayerConfig& config, Workspace workspace, Context& context);
+size_t backward_gate_workspace_bytes(const LayerConfig& config, int64_t tokens, const Context& context);
 
 /// The kernels that these functions run, with the reason if the context asks for fused ones.
 KernelChoice training_kernels(const Context& context);

@@ -13,8 +13,8 @@ class Arena {
   static constexpr size_t kAlignment = 256;
 
   Arena() = default;
-  explicit Arena(Workspace block) : start_(block.data()) {
-    start_ += -reinterpret_cast<uintptr_t>(start_) % kAlignment;
+  explicit Arena(Workspace block, size_t start_alignment = kAlignment) : start_(block.data()) {
+    start_ += -reinterpret_cast<uintptr_t>(start_) % start_alignment;
   }
 
   template <class T = std::byte>

@@ -5,7 +5,6 @@
 #include "core/ceil_div.hpp"
 #include "core/checks.hpp"
 #include "core/issue.hpp"
-#include "core/noise_sums.hpp"
 #include "core/saved.hpp"
 #include "core/steps/step.hpp"
 #include "core/tensor_shapes.hpp"
@@ -25,11 +24,7 @@ struct Scratch {
   MutableRows narrow_grad_x;
   Matrix<float> grad_logits, grad_noise_logits;
 
-  Losses* losses;
-  NoiseLosses* noise_losses;
-  std::span<int32_t> counts, real_tokens;
-  NoiseSums noise_sums;
-  Workspace for_losses;
+  Workspace for_gate;
 
   static Scratch slice(const LayerConfig& config, DType dtype, const SavedTensors& saved,
                        const Context& context, Arena& arena) {
@@ -53,12 +48,7 @@ struct Scratch {
             .narrow_grad_x = arena.rows(dtype, tokens, config.hidden),
             .grad_logits = arena.matrix<float>(tokens, config.experts),
             .grad_noise_logits = arena.matrix<float>(noisy, config.experts),
-            .losses = arena.take<Losses>(1).data(),
-            .noise_losses = arena.take<NoiseLosses>(1).data(),
-            .counts = arena.take<int32_t>(config.experts),
-            .real_tokens = arena.take<int32_t>(1),
-            .noise_sums = NoiseSums::slice(noisy, config.experts, arena),
-            .for_losses = arena.take(losses_workspace_bytes(config.experts, context))};
+            .for_gate = arena.take(backward_gate_workspace_bytes(config, tokens, context))};
   }
 };
 
@@ -119,33 +109,13 @@ class BackwardPass {
   }
 
   void through_router(const LayerOutputs& forwarded, const LossWeights& weighted) {
-    const int64_t tokens = x_.rows;
-    const auto [ids, routing_weights] = forwarded.routing;
-    const steps::NoisyGate noisy{
-        forwarded.logits.data, forwarded.noise_logits.data, ids.data, config_.noise_seed,
-        config_.experts,       config_.gate.top_k};
-    // The sums behind the losses cost less to make again than to keep.
-    if (weighted.balance != 0) {
-      losses(t_.losses, t_.counts, forwarded.logits, ids, config_.gate, mask_, t_.for_losses, context_);
-    }
-    if (weighted.importance != 0 || weighted.load != 0) {
-      t_.noise_sums.compute(t_.noise_losses, noisy, routing_weights.data, mask_, backend_);
-    }
-    const Matrix<float> slopes = t_.noise_sums.slopes;
-    backend_.run(steps::CountRealTokens{1, t_.real_tokens.data(), tokens, mask_});
-    backend_.run(steps::GateBackward{tokens, t_.grad_logits.data, forwarded.logits.data, ids.data,
-                                     routing_weights.data, t_.grad_weights.data, t_.counts.data(),
-                                     slopes.row(0).data(), t_.real_tokens.data(), config_.experts,
-                                     static_cast<int>(ids.cols), config_.gate, weighted, mask_});
-    if (config_.noisy) {
-      backend_.run(steps::NoiseBackward{tokens, t_.grad_logits.data, t_.grad_noise_logits.data, noisy,
-                                        slopes.row(1).data(), weighted.load, mask_});
-      through_thin_map(out_.weights.noise, t_.grad_noise_logits, weights_.noise);
-    }
+    backward_gate({t_.grad_logits, t_.grad_noise_logits}, t_.grad_weights, {}, weighted, forwarded, mask_,
+                  config_, t_.for_gate, context_);
+    if (config_.noisy) through_thin_map(out_.weights.noise, t_.grad_noise_logits, weights_.noise);
     through_thin_map(out_.weights.router, t_.grad_logits, weights_.router);
     if (out_.weights.router_bias.data != nullptr) {
       auto* sums = static_cast<float*>(t_.grad_thin_weight.data);
-      backend_.run(steps::ColumnSums{config_.experts, sums, t_.grad_logits.data, tokens});
+      backend_.run(steps::ColumnSums{config_.experts, sums, t_.grad_logits.data, x_.rows});
       narrow(out_.weights.router_bias, sums, out_.accumulate);
     }
   }

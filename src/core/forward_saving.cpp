@@ -44,7 +44,8 @@ SavedTensors SavedTensors::within(std::string_view what, Saved saved, const Laye
   const size_t bytes =
       Arena::measure([&](Arena& arena) { slice(config, dtype, tokens, slots, context, arena); });
   require(saved.size() >= bytes, "{}: `saved` has {} bytes, but needs {}", what, saved.size(), bytes);
-  Arena arena(saved);
+  // No more than a framework's allocator gives, so that it can copy the block between the passes.
+  Arena arena(saved, 64);
   return slice(config, dtype, tokens, slots, context, arena);
 }
 

@@ -81,6 +81,9 @@ template <bool kGated>
 auto activation_loop(Activation activation) {
   if (activation == Activation::kSilu) return activate_floats<Activation::kSilu, kGated>;
   if (activation == Activation::kRelu) return activate_floats<Activation::kRelu, kGated>;
+  if (activation == Activation::kLimitedSilu) return activate_floats<Activation::kLimitedSilu, kGated>;
+  if (activation == Activation::kGeluTanh) return activate_floats<Activation::kGeluTanh, kGated>;
+  if (activation == Activation::kSquaredRelu) return activate_floats<Activation::kSquaredRelu, kGated>;
   return activate_floats<Activation::kClampedSilu, kGated>;
 }
 

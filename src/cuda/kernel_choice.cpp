@@ -48,6 +48,8 @@ ExpertTile choose_tile(ExpertKernels kernels, int64_t rows, const Projection& we
 // Why no fused kernel can take the call; empty if one can.
 std::string obstacle(const FusedCall& call) {
   if (call.training) return "training keeps the pre-activations, which the fused kernels never write";
+  if (call.config.activation > Activation::kClampedSilu)
+    return "the fused kernels have only SiLU, ReLU and gpt-oss's clamped SiLU";
   for (const FusedPart& part : {call.routed, call.shared}) {
     if (part.rows == 0) continue;
     const auto& [up, down] = part.weights;

@@ -1,5 +1,6 @@
 // The experts and their weighted sum, as the equations have them.
 #include <algorithm>
+#include <numbers>
 #include <optional>
 
 #include "core/checks.hpp"
@@ -24,16 +25,26 @@ Vector widen_bias(const Projection& projection, int64_t expert) {
   return widen(Rows{projection.bias, projection.dtype, projection.experts, projection.out}.slice(expert, 1));
 }
 
+bool has_limit(const ExpertConfig& config) {
+  return config.activation == Activation::kClampedSilu || config.activation == Activation::kLimitedSilu;
+}
+
+double gelu_argument(double gate) {
+  return std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate);
+}
+
 double activation(double gate, const ExpertConfig& config) {
   if (config.activation == Activation::kRelu) return std::max(gate, 0.0);
-  if (config.activation == Activation::kSilu) return gate * sigmoid(gate);
-  const double g = std::min<double>(gate, config.limit);
-  return g * sigmoid(config.alpha * g);
+  if (config.activation == Activation::kSquaredRelu) return std::pow(std::max(gate, 0.0), 2);
+  if (config.activation == Activation::kGeluTanh) return gate * (1 + std::tanh(gelu_argument(gate))) / 2;
+  const double g = has_limit(config) ? std::min<double>(gate, config.limit) : gate;
+  return g * sigmoid(config.activation == Activation::kClampedSilu ? config.alpha * g : g);
 }
 
 double multiplier(double up, const ExpertConfig& config) {
-  if (config.activation != Activation::kClampedSilu) return up;
-  return std::clamp<double>(up, -config.limit, config.limit) + 1;
+  if (!has_limit(config)) return up;
+  const double clamped = std::clamp<double>(up, -config.limit, config.limit);
+  return config.activation == Activation::kClampedSilu ? clamped + 1 : clamped;
 }
 
 // What a float of `dtype` would hold.
@@ -47,7 +58,13 @@ double rounded(double value, DType dtype) {
 // Without the clamp.
 double activation_slope(double gate, const ExpertConfig& config) {
   if (config.activation == Activation::kRelu) return gate > 0 ? 1 : 0;
-  const double z = config.activation == Activation::kSilu ? gate : config.alpha * gate;
+  if (config.activation == Activation::kSquaredRelu) return 2 * std::max(gate, 0.0);
+  if (config.activation == Activation::kGeluTanh) {
+    const double t = std::tanh(gelu_argument(gate));
+    return (1 + t + gate * (1 - t * t) * std::sqrt(2 / std::numbers::pi) * (1 + 3 * 0.044715 * gate * gate)) /
+           2;
+  }
+  const double z = config.activation == Activation::kClampedSilu ? config.alpha * gate : gate;
   return sigmoid(z) * (1 + z * sigmoid(-z));
 }
 
@@ -83,8 +100,7 @@ Vector Expert::backward(const Vector& x, const Vector& grad_y, ExpertGradients* 
   const Vector grad_hidden = pull_back(down_, grad_y);
   const size_t width = grad_hidden.size();
   const auto clamps = [&](double value) {
-    return config_.activation == Activation::kClampedSilu &&
-           (stored ? rounded(value, *stored) : value) > config_.limit;
+    return has_limit(config_) && (stored ? rounded(value, *stored) : value) > config_.limit;
   };
   Vector hidden(width);
   Vector grad_gate_up(projected.size());  // The gate's half first, however the weights lie.

@@ -116,6 +116,18 @@ TEST_P(Kernel, TakesEveryActivationGatedOrNot) {
   }
 }
 
+TEST_P(Kernel, RefusesTheActivationsThatItLacksAndLeavesThemToCublas) {
+  for (const auto activation : {Activation::kLimitedSilu, Activation::kGeluTanh, Activation::kSquaredRelu}) {
+    const LayerConfig config{
+        .hidden = 16, .intermediate = 136, .experts = 2, .expert = {.activation = activation, .limit = 1.5}};
+    const LayerStorage weights = LayerStorage::random(config, DType::kF16, 1);
+    use_tile({});
+    EXPECT_THROW(expect_layer_right(weights, 10), std::invalid_argument);
+    use(Context::cuda({.kernels = ExpertKernels::kFused}));
+    expect_layer_right(weights, 10);
+  }
+}
+
 TEST_P(Kernel, FindsTheLastOfAnyNumberOfExperts) {
   for (const int experts : {1, 5, 32, 33, 60, 257, 1024}) {
     Ints counts(experts);

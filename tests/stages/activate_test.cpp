@@ -33,8 +33,18 @@ TEST_P(Activate, ZeroesNegativesUnderRelu) {
   EXPECT_EQ(run({-1, 2, 0}, {.activation = Activation::kRelu, .gated = false}), (Floats{0, 2, 0}));
 }
 
+TEST_P(Activate, LimitsSquaresAndApproximatesGelu) {
+  EXPECT_THAT(run({10, 1, -9, 2}, {.activation = Activation::kLimitedSilu}),
+              near({-48.955359, 1.4621172}, 2e-5));
+  EXPECT_EQ(run({-1, 3, 0}, {.activation = Activation::kSquaredRelu, .gated = false}), (Floats{0, 9, 0}));
+  EXPECT_THAT(run({-1, 2, -200, 200}, {.activation = Activation::kGeluTanh, .gated = false}),
+              near({-0.1588080, 1.9545977, 0, 200}, 1e-5));
+}
+
 TEST_P(Activate, PassesNanOn) {
-  for (const Activation activation : {Activation::kSilu, Activation::kRelu, Activation::kClampedSilu}) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kRelu, Activation::kClampedSilu, Activation::kLimitedSilu,
+        Activation::kGeluTanh, Activation::kSquaredRelu}) {
     EXPECT_THAT(run({kNan, 1, 1, kNan}, {.activation = activation}), testing::Each(testing::IsNan()));
   }
 }

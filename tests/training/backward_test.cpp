@@ -155,6 +155,22 @@ TEST_P(Backward, MatchesTheReferenceOnRandomLayersAndSchemes) {
   }
 }
 
+TEST_P(Backward, MatchesTheReferenceWithLimitsGeluAndSquares) {
+  for (const auto activation : {Activation::kLimitedSilu, Activation::kGeluTanh, Activation::kSquaredRelu}) {
+    for (const bool gated : {false, true}) {
+      const ExpertConfig expert{.activation = activation, .gated = gated, .limit = 0.8F};
+      const LayerStorage weights = LayerStorage::random(
+          {.hidden = 16, .intermediate = 24, .experts = 3, .expert = expert}, DType::kF32, 1);
+      const Floats x = random_floats(160, DType::kF32, 2);
+      const Floats grad_y = random_floats(160, DType::kF32, 3);
+      const Named expected = reference_gradients(weights, x, grad_y);
+      for (const auto& [name, values] : gradients(weights, x, grad_y)) {
+        EXPECT_TRUE(tensor_near(values, expected.at(name), reference::tolerance(DType::kF32))) << name;
+      }
+    }
+  }
+}
+
 TEST_P(Backward, TakesMoreRowsAndColumnsThanABlock) {
   for (const auto& [tokens, hidden, width] : {std::tuple{1100, 24, 8}, {5, 1100, 140}}) {
     const LayerStorage weights = LayerStorage::random(

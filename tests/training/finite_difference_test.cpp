@@ -142,7 +142,9 @@ TEST(FiniteDifferences, MatchForDeepSeeksGate) {
 }
 
 TEST(FiniteDifferences, MatchForEveryKindOfExpert) {
-  for (const Activation activation : {Activation::kSilu, Activation::kRelu, Activation::kClampedSilu}) {
+  for (const Activation activation :
+       {Activation::kSilu, Activation::kRelu, Activation::kClampedSilu, Activation::kLimitedSilu,
+        Activation::kGeluTanh, Activation::kSquaredRelu}) {
     for (const bool gated : {false, true}) {
       LayerConfig config = with_gate({});
       config.expert = {.activation = activation, .gated = gated, .limit = 0.6};

@@ -7,6 +7,8 @@ fail() {
   exit 1
 }
 
+has_nvidia_driver() { [[ -e /dev/nvidiactl || -e /dev/dxg ]]; }
+
 # Off Debian and Ubuntu this does nothing, and CMake names whatever is missing.
 install_packages() {
   command -v apt-get >/dev/null || return 0
@@ -40,6 +42,19 @@ python_tools() {
 
 ensure_browser() {
   python_tools "${root:?}/build/lab-tools" pytest==9.2.0 playwright==1.66.1 && (install_packages chromium)
+}
+
+# A Python with PyTorch and transformers, in build/torch. Without a GPU, conda-forge's PyTorch spares some GB.
+ensure_torch() {
+  local folder=${root:?}/build/torch tools=(nanobind==3.1.0 pytest==9.2.0)
+  if has_nvidia_driver || ! command -v micromamba >/dev/null; then
+    install_packages python3-dev
+    python_tools "$folder" torch==2.13.0 transformers==5.17.0 "${tools[@]}"
+  elif [[ $(cat "$folder/installed" 2>/dev/null) != "${tools[*]}" ]]; then
+    say "installing PyTorch and transformers into $folder"
+    micromamba create -q -y -p "$folder" -c conda-forge python=3.12 pip pytorch-cpu=2.13 transformers=5.17 &&
+      "$folder/bin/pip" install --quiet "${tools[@]}" && echo "${tools[*]}" >"$folder/installed"
+  fi
 }
 
 # Prints the first nvcc that is new enough, if there is one.

@@ -1,0 +1,90 @@
+// The library's views of tensors that Python lends through DLPack.
+#pragma once
+
+#include <fmt/ranges.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+
+#include "core/require.hpp"
+#include "moekit/moekit.hpp"
+
+namespace moekit::python {
+
+namespace nb = nanobind;
+
+using Array = nb::ndarray<nb::c_contig>;
+using MaybeArray = std::optional<Array>;
+
+inline nb::dlpack::dtype dlpack_type(DType dtype) {
+  const auto code = dtype == DType::kBF16 ? nb::dlpack::dtype_code::Bfloat : nb::dlpack::dtype_code::Float;
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1};
+}
+
+inline DType dtype_of(const char* name, const Array& array) {
+  for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
+    if (array.dtype() == dlpack_type(dtype)) return dtype;
+  }
+  throw std::invalid_argument(fmt::format("{} must be bfloat16, float16 or float32", name));
+}
+
+inline std::span<const int64_t> shape_of(const char* name, const Array& array, size_t dimensions) {
+  const std::span shape(array.shape_ptr(), array.ndim());
+  require(shape.size() == dimensions, "{} has the shape {}, but must have {} dimensions", name, shape,
+          dimensions);
+  return shape;
+}
+
+template <class T>
+T* data_of(const char* name, const Array& array) {
+  require(array.dtype() == nb::dtype<T>(), "{} must be {}", name,
+          std::is_same_v<T, float>     ? "float32"
+          : std::is_same_v<T, int32_t> ? "int32"
+          : std::is_same_v<T, double>  ? "float64"
+                                       : "uint8");
+  return static_cast<T*>(array.data());
+}
+
+// An absent tensor gives an empty view.
+
+inline MutableRows rows(const char* name, const MaybeArray& array) {
+  if (!array) return {};
+  const std::span shape = shape_of(name, *array, 2);
+  return {array->data(), dtype_of(name, *array), shape[0], shape[1]};
+}
+
+template <class T>
+Matrix<T> matrix(const char* name, const MaybeArray& array) {
+  if (!array) return {};
+  const std::span shape = shape_of(name, *array, 2);
+  return {data_of<T>(name, *array), shape[0], shape[1]};
+}
+
+template <class T>
+std::span<T> values(const char* name, const MaybeArray& array) {
+  if (!array) return {};
+  return {data_of<T>(name, *array), static_cast<size_t>(shape_of(name, *array, 1)[0])};
+}
+
+inline std::span<std::byte> bytes(const MaybeArray& array) {
+  return std::as_writable_bytes(values<uint8_t>("a block of bytes", array));
+}
+
+inline MutableRouting routing_of(const Array& ids, const Array& weights) {
+  return {matrix<int32_t>("ids", ids), matrix<float>("weights", weights)};
+}
+
+/// The library reads an empty mask as "no padding", which must not excuse one of the wrong length.
+inline Mask mask_of(const MaybeArray& mask, int64_t tokens) {
+  const Mask view = values<uint8_t>("mask", mask);
+  if (mask) require_size("mask", view, tokens);
+  return view;
+}
+
+/// A layer for calls that involve the gate alone.
+inline LayerConfig gate_only(const GateConfig& gate, int64_t experts) {
+  check(gate, experts);
+  return {.hidden = 1, .intermediate = 1, .experts = static_cast<int>(experts), .gate = gate};
+}
+
+}  // namespace moekit::python

@@ -1,0 +1,55 @@
+"""A Mixture-of-Experts layer for PyTorch, on moekit's CUDA kernels and CPU backend.
+
+Importing it also lets transformers take `experts_implementation="moekit"`.
+"""
+
+from . import _transformers, reference
+from ._lending import set_kernels
+from ._native import version as __version__
+from ._ranks import Traffic
+from .config import Expert, ExpertWeights, Gate, Losses, Plan, Routing
+from .data_parallel import data_parallel
+from .layer import MoE, MoEOutput
+from .stages import (
+    apply_experts,
+    combine,
+    experts,
+    gate,
+    limit,
+    losses,
+    noisy_gate,
+    permute,
+    plan,
+    router_logits,
+)
+from .trace import Trace, record_routing
+
+__all__ = [
+    "Expert",
+    "ExpertWeights",
+    "Gate",
+    "Losses",
+    "MoE",
+    "MoEOutput",
+    "Plan",
+    "Routing",
+    "Trace",
+    "Traffic",
+    "__version__",
+    "apply_experts",
+    "combine",
+    "data_parallel",
+    "experts",
+    "gate",
+    "limit",
+    "losses",
+    "noisy_gate",
+    "permute",
+    "plan",
+    "record_routing",
+    "reference",
+    "router_logits",
+    "set_kernels",
+]
+
+_transformers.register()

@@ -1,0 +1,48 @@
+"""From the tensors that users have to the types that the library takes."""
+
+import torch
+from torch import Tensor
+
+from .config import ExpertWeights
+
+_LARGEST_ID = 2**31 - 1
+
+
+def require_matrix(name: str, tensor: Tensor) -> None:
+    if tensor.dim() != 2:
+        raise ValueError(f"{name} has the shape {list(tensor.shape)}, but must have 2 dimensions")
+
+
+def as_float(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.float()
+
+
+def as_mask(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else (mask != 0).to(torch.uint8)
+
+
+def as_ids(ids: Tensor) -> Tensor:
+    require_matrix("ids", ids)
+    if ids.is_floating_point():
+        raise ValueError(f"ids are {ids.dtype}, but must be integers")
+    # Narrowing alone could wrap an id that is to be skipped into an expert's.
+    return (ids.clamp(-1, _LARGEST_ID) if ids.dtype == torch.int64 else ids).int()
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return (
+        torch.get_autocast_dtype(device)
+        if device != "meta" and torch.is_autocast_enabled(device)
+        else x.dtype
+    )
+
+
+def in_compute_dtype(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, ExpertWeights]:
+    """Under autocast, all are cast as a matrix product's operands are. Otherwise they must agree already."""
+    if x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type):
+        return x, weights
+    dtype = compute_dtype(x)
+    up, down, *rest = weights
+    optional = [None if tensor is None else tensor.to(dtype) for tensor in rest]
+    return x.to(dtype), ExpertWeights(up.to(dtype), down.to(dtype), *optional)

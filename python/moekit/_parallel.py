@@ -1,0 +1,130 @@
+"""Expert parallelism: each rank routes its own tokens, and sends them to the ranks that hold their experts.
+
+The losses are over all ranks' tokens. Gradients are those of the sum of the ranks' objectives, in which such
+a loss appears once for each rank; so a rank needs only its own share of the loss's gradient, that many times.
+"""
+
+import zlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import stages
+from ._arguments import compute_dtype
+from ._ranks import Exchange, Ranks
+from ._route import Routed, Scores, route
+from .config import Expert, ExpertWeights, Gate, Routing
+
+
+class Batch(NamedTuple):
+    tokens: list[int]  # of each rank
+    needs_gradient: bool  # on any rank
+    seed: int
+
+
+def agree_on_batch(
+    ranks: Ranks, x: Tensor, seed: int, settings: dict[str, object], failure: Exception | None
+) -> Batch:
+    """One small collective, after which no rank can make a call that the others do not."""
+    settings = {**settings, "gradient mode": torch.is_grad_enabled(), "dtype": compute_dtype(x)}
+    own = [len(x), x.requires_grad, seed, failure is not None, zlib.crc32(str(settings).encode())]
+    tokens, needs_gradient, seeds, failed, digests = ranks.gather(
+        x.new_tensor([own], dtype=torch.int64)
+    ).T.tolist()
+    if any(failed):
+
+        def report() -> None:
+            if failure is not None:
+                raise failure
+
+        ranks.together(report)
+    if len(set(digests)) > 1:
+        ranks.require_equal(settings)
+    return Batch(tokens, any(needs_gradient), seeds[0])
+
+
+def _route_alone(ranks: Ranks, scores: Scores, gate: Gate, correction_bias: Tensor | None) -> Routed:
+    """Where a token's choice depends on no other token, only the losses' sums need to travel."""
+    logits, _, mask = scores
+    experts = logits.shape[1]
+    routing = stages.gate(logits, gate, correction_bias, mask)
+    counts = stages.plan(routing.ids, experts).offsets.diff()
+
+    wide = logits.double()
+    scaled = wide / gate.temperature
+    probabilities = (scaled if gate.score == "softmax" else torch.nn.functional.logsigmoid(scaled)).softmax(1)
+    terms = torch.column_stack([probabilities, wide.logsumexp(1).square(), wide.new_ones(len(wide))])
+    own = torch.cat([counts, (terms if mask is None else terms * mask[:, None]).sum(0)])
+    total = ranks.gather(own[None]).sum(0) + (own - own.detach())
+    counts, probabilities, z, tokens = total.split([experts, experts, 1, 1])
+    tokens = tokens[0].clamp(min=1)
+    balance_loss = experts * (counts * probabilities).sum() / tokens**2
+    losses = balance_loss.float(), (z[0] / tokens).float(), *logits.new_zeros(2)
+    return Routed(logits, routing, counts.detach().int(), losses)
+
+
+def _route_pooled(
+    ranks: Ranks, batch: Batch, scores: Scores, gate: Gate, correction_bias: Tensor | None
+) -> tuple[Routed, Tensor]:
+    """A capacity and the noise depend on a token's place among all, so every rank routes all the logits."""
+    first = sum(batch.tokens[: ranks.rank])
+    own = slice(first, first + len(scores.logits))
+
+    def pooled(rows: Tensor) -> Tensor:
+        everyone = ranks.gather(rows, batch.tokens)
+        return torch.cat([everyone[: own.start], rows, everyone[own.stop :]])
+
+    logits, noise_logits, mask = scores
+    real = logits.new_ones(len(logits), dtype=torch.uint8) if mask is None else mask.to(torch.uint8)
+    pool = Scores(
+        pooled(logits), None if noise_logits is None else pooled(noise_logits), pooled(real[:, None])[:, 0]
+    )
+    logits, (ids, weights), counts, losses = route(pool, gate, correction_bias, batch.seed)
+    kept = stages.limit(ids, logits.shape[1], gate, pool.mask)
+    return Routed(logits[own], Routing(ids[own], weights[own]), counts, losses), kept[own]
+
+
+def route_over_ranks(
+    ranks: Ranks, batch: Batch, scores: Scores, gate: Gate, correction_bias: Tensor | None
+) -> tuple[Routed, Tensor]:
+    """This rank's choices with everyone's counts and losses, and the ids that any capacity kept."""
+    if gate.capacity_factor is None and scores.noise_logits is None:
+        routed = _route_alone(ranks, scores, gate, correction_bias)
+        kept = routed.routing.ids
+    else:
+        routed, kept = _route_pooled(ranks, batch, scores, gate, correction_bias)
+    once_for_each_rank = [loss.detach() + ranks.size * (loss - loss.detach()) for loss in routed.losses]
+    return routed._replace(losses=tuple(once_for_each_rank)), kept
+
+
+def apply_over_ranks(
+    ranks: Ranks,
+    x: Tensor,
+    routing: Routing,
+    experts: int,
+    weights: ExpertWeights,
+    config: Expert,
+    mask: Tensor | None,
+) -> Tensor:
+    """`weights` has this rank's slice of the routed experts."""
+    plan = stages.plan(routing.ids, experts)
+    counts = ranks.gather(plan.offsets.diff()[None]).cpu()  # (ranks, experts)
+    slices = [ranks.slice_of(experts, rank) for rank in range(ranks.size)]
+    send = [int(counts[ranks.rank, theirs.start : theirs.stop].sum()) for theirs in slices]
+    arriving = counts[:, slices[ranks.rank].start : slices[ranks.rank].stop]
+    receive = arriving.sum(1).tolist()
+    ids = (torch.repeat_interleave(arriving.flatten()) % arriving.shape[1]).to(x.device)[:, None]
+
+    rows = Exchange.apply(stages.permute(x.to(compute_dtype(x)), plan, sum(send)), send, receive, ranks)
+    rows = stages.apply_experts(rows, Routing(ids, torch.ones_like(ids)), ExpertWeights(*weights[:4]), config)
+    y = stages.combine(Exchange.apply(rows, receive, send, ranks), plan, routing.weights)
+    if weights.shared_up is None or weights.shared_down is None:
+        return y
+
+    ids = ids.new_zeros((len(x), 1))
+    scale = (
+        ids + 1 if weights.shared_scale is None else stages.router_logits(x, weights.shared_scale).sigmoid()
+    )
+    shared = ExpertWeights(weights.shared_up[None], weights.shared_down[None])
+    return y + stages.apply_experts(x, Routing(ids, scale), shared, config, mask)

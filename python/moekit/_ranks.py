@@ -1,0 +1,99 @@
+"""What the ranks of a process group say to each other. All of it goes through torch.distributed."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Traffic:
+    """What this rank sent to the others."""
+
+    token_bytes: int = 0  # rows, and their gradients
+    other_bytes: int = 0  # counts, and the sums or logits behind the losses
+    seconds: float = 0  # in all collectives, with any wait for a slower rank
+
+
+class Ranks:
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+        self.traffic: Traffic | None = None
+        if self.rank < 0:
+            raise ValueError("this process is not in the process group")
+
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return Ranks(self.group)
+
+    def slice_of(self, experts: int, rank: int) -> range:
+        return range(experts * rank // self.size, experts * (rank + 1) // self.size)
+
+    def share(self, value: Result) -> list[Result]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def require_equal(self, settings: dict[str, object]) -> None:
+        everyone = self.share(settings)
+        differences = [
+            f"{name} is {value} on rank 0 and {theirs.get(name)} on rank {rank}"
+            for rank, theirs in enumerate(everyone)
+            for name, value in everyone[0].items()
+            if str(theirs.get(name)) != str(value)
+        ]
+        if differences:
+            raise ValueError(f"the ranks' MoE layers disagree: {'; '.join(differences[:4])}")
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """If `work` fails on one rank it fails on all, so that none is left waiting."""
+        try:
+            result = work()
+        except Exception as error:
+            self.share(str(error))
+            raise
+        for rank, failure in enumerate(self.share(None)):
+            if failure is not None:
+                raise RuntimeError(f"rank {rank} failed: {failure}")
+        return result
+
+    def all_to_all(self, rows: Tensor, send: list[int], receive: list[int], are_tokens: bool) -> Tensor:
+        out = rows.new_empty((sum(receive), *rows.shape[1:]))
+        began = self._clock(rows.device)
+        dist.all_to_all_single(out, rows.contiguous(), receive, send, self.group)
+        if self.traffic is not None:
+            self.traffic.seconds += self._clock(rows.device) - began
+            sent = (sum(send) - send[self.rank]) * rows.shape[1:].numel() * rows.element_size()
+            self.traffic.token_bytes += sent if are_tokens else 0
+            self.traffic.other_bytes += 0 if are_tokens else sent
+        return out
+
+    def gather(self, rows: Tensor, counts: list[int] | None = None) -> Tensor:
+        """Every rank's rows, in order and without gradients. By default each has as many as this one."""
+        own = [len(rows)] * self.size
+        return self.all_to_all(rows.detach().repeat(self.size, 1), own, counts or own, False)
+
+    def _clock(self, device: torch.device) -> float:
+        if self.traffic is not None and device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+
+class Exchange(torch.autograd.Function):
+    """An all-to-all of tokens, whose gradients return the way that they came."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, send: list[int], receive: list[int], ranks: Ranks) -> Tensor:
+        ctx.way_back = receive, send, ranks
+        return ranks.all_to_all(rows, send, receive, True)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return Exchange.apply(grads[0], *ctx.way_back), None, None, None

@@ -1,0 +1,42 @@
+"""From a batch's logits to its choices and losses, under any of the layer's routers."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import stages
+from .config import Gate, Routing
+
+
+class Scores(NamedTuple):
+    logits: Tensor
+    noise_logits: Tensor | None
+    mask: Tensor | None
+
+
+class Routed(NamedTuple):
+    logits: Tensor  # with any noise
+    routing: Routing
+    counts: Tensor
+    losses: tuple[Tensor, ...]  # balance, z, importance and load
+
+
+def draw_seed() -> Tensor:
+    """From the CPU's generator, which torch.manual_seed sets and activation checkpointing restores."""
+    return torch.randint(2**62, (), device="cpu")
+
+
+def route(scores: Scores, gate: Gate, correction_bias: Tensor | None, seed: Tensor | int) -> Routed:
+    logits, noise_logits, mask = scores
+    if noise_logits is None:
+        routing = stages.gate(logits, gate, correction_bias, mask)
+        importance_loss, load_loss = logits.new_zeros(2).unbind()
+    else:
+        routing, logits, importance_loss, load_loss = stages.noisy_gate(
+            logits, noise_logits, seed, gate, mask
+        )
+    losses = stages.losses(logits, routing.ids, gate, mask)
+    return Routed(
+        logits, routing, losses.counts, (losses.balance_loss, losses.z_loss, importance_loss, load_loss)
+    )

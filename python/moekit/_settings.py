@@ -1,0 +1,61 @@
+"""Settings as text, since an operator's schema has no structs, and from there as the library's."""
+
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from . import _native
+from .config import Expert, Gate
+
+
+def text_of(settings: Gate | Expert) -> str:
+    return "|".join([f"{value}" for value in settings])
+
+
+def member(kind: type[Enum], what: str, name: str) -> Enum:
+    if name not in kind.__members__:
+        raise ValueError(f"moekit has no {what} {name!r}; it has {', '.join(kind.__members__)}")
+    return kind[name]
+
+
+def native_dtype(dtype: torch.dtype) -> Enum:
+    return member(_native.DType, "dtype", str(dtype).removeprefix("torch."))
+
+
+def _fill(config: Any, fields: dict[str, str]) -> Any:
+    """Reads each field as the type that the library's default has."""
+    for name, text in fields.items():
+        kind = type(getattr(config, name))
+        if issubclass(kind, Enum):
+            setattr(config, name, member(kind, name, text))
+            continue
+        try:
+            setattr(config, name, {"True": True, "False": False}[text] if kind is bool else kind(text))
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(f"{name} is {text}, which is no {kind.__name__} in its range") from None
+    return config
+
+
+@lru_cache(256)
+def native_gate(text: str) -> Any:
+    fields = dict(zip(Gate._fields, text.split("|"), strict=True))
+    unset = [name for name in ("renormalise", "capacity_factor") if fields[name] == "None"]
+    gate = _fill(_native.Gate(), {name: value for name, value in fields.items() if name not in unset})
+    if "renormalise" in unset:
+        gate.renormalise = gate.top_k > 1 and gate.selection == _native.Selection.token
+    if "capacity_factor" not in unset and not gate.capacity_factor > 0:
+        raise ValueError(f"capacity_factor is {gate.capacity_factor}, but must be above 0, or None")
+    if gate.top_k < 1:
+        raise ValueError(f"top_k is {gate.top_k}, but must be at least 1")
+    return gate
+
+
+@lru_cache(256)
+def native_expert(text: str) -> Any:
+    return _fill(_native.Expert(), dict(zip(Expert._fields, text.split("|"), strict=True)))
+
+
+def slots_of(gate: Any, experts: int) -> int:
+    return experts if gate.selection == _native.Selection.expert else int(gate.top_k)

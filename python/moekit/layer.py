@@ -1,0 +1,330 @@
+"""The layer as a torch.nn.Module."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _native, _parallel, _routing_ops, stages
+from ._ranks import Ranks, Traffic
+from ._route import Routed, Scores, draw_seed, route
+from ._settings import native_dtype, native_expert, native_gate, text_of
+from .config import Activation, Expert, ExpertWeights, Gate
+
+Router = Literal["top-k", "switch", "gshard", "noisy", "expert-choice", "deepseek"]
+
+_ROUTERS = {
+    "top-k": Gate(),
+    "switch": Gate(top_k=1, renormalise=False),
+    "gshard": Gate(priority="choice"),
+    "noisy": Gate(),
+    "expert-choice": Gate(selection="expert", capacity_factor=1.0),
+    "deepseek": Gate(score="sigmoid"),
+}
+SLICED = ("up", "down", "up_bias", "down_bias")  # Under expert parallelism, a rank has only its own of these.
+
+
+class MoEOutput(NamedTuple):
+    """All but `output` count the tokens in one dimension."""
+
+    output: Tensor  # in the input's shape; zero for padding
+    router_logits: Tensor  # (tokens, experts)
+    topk_indices: Tensor  # (tokens, top_k), or a slot for each expert under Expert Choice; -1 for none
+    topk_weights: Tensor
+    kept_indices: Tensor  # topk_indices, with -1 for what a capacity dropped
+    counts: Tensor  # (experts): the choices of each, before any drop
+    balance_loss: Tensor  # top_k for an even load
+    z_loss: Tensor
+    importance_loss: Tensor  # These two are zero except while a noisy router trains.
+    load_loss: Tensor
+
+
+class MoE(nn.Module):
+    """A Mixture-of-Experts layer. docs/pytorch.md describes the arguments.
+
+    With `process_group`, each rank holds a slice of the experts. Every rank must then make the layer, call it
+    and run its backward pass, in the same order.
+    """
+
+    router: nn.Parameter
+    router_bias: nn.Parameter | None
+    noise: nn.Parameter | None
+    correction_bias: Tensor | None
+    up: nn.Parameter
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        experts: int,
+        top_k: int | None = None,
+        *,
+        router: Router = "top-k",
+        temperature: float = 1.0,
+        renormalise: bool | None = None,
+        capacity_factor: float | None = None,
+        scale: float = 1.0,
+        groups: int = 1,
+        kept_groups: int = 1,
+        activation: Activation = "silu",
+        gated: bool = True,
+        limit: float = 7.0,
+        alpha: float = 1.702,
+        router_bias: bool = False,
+        expert_bias: bool = False,
+        shared_intermediate: int = 0,
+        shared_scale: bool = False,
+        process_group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        arguments = {
+            k: v for k, v in locals().items() if k not in ("self", "process_group", "device", "__class__")
+        }
+        super().__init__()
+        self.ranks = None if process_group is None else Ranks(process_group)
+        if self.ranks is not None:
+            # First, so that a bad argument on one rank cannot leave the others waiting.
+            self.ranks.require_equal(arguments)
+        if router not in _ROUTERS:
+            raise ValueError(f"moekit has no router {router!r}; it has {', '.join(_ROUTERS)}")
+        scheme = _ROUTERS[router]
+        self.gate = scheme._replace(
+            top_k=min(scheme.top_k, experts) if top_k is None else top_k,
+            temperature=temperature,
+            renormalise=scheme.renormalise if renormalise is None else renormalise,
+            capacity_factor=scheme.capacity_factor if capacity_factor is None else capacity_factor,
+            scale=scale,
+            groups=groups,
+            kept_groups=kept_groups,
+        )
+        self.expert = Expert(activation, gated, limit, alpha)
+        self.hidden, self.intermediate, self.experts = hidden, intermediate, experts
+        self._check(shared_intermediate, shared_scale, dtype or torch.get_default_dtype())
+        self.local_experts = (
+            range(experts) if self.ranks is None else self.ranks.slice_of(experts, self.ranks.rank)
+        )
+
+        own, halves = len(self.local_experts), 2 if gated else 1
+        shapes = {
+            "router": (experts, hidden),
+            "router_bias": (experts,) if router_bias else None,
+            "noise": (experts, hidden) if router == "noisy" else None,
+            "up": (own, halves * intermediate, hidden),
+            "down": (own, hidden, intermediate),
+            "up_bias": (own, halves * intermediate) if expert_bias else None,
+            "down_bias": (own, hidden) if expert_bias else None,
+            "shared_up": (halves * shared_intermediate, hidden) if shared_intermediate else None,
+            "shared_down": (hidden, shared_intermediate) if shared_intermediate else None,
+            "shared_scale": (1, hidden) if shared_scale else None,
+        }
+        for name, shape in shapes.items():
+            tensor = None if shape is None else nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+            self.register_parameter(name, tensor)
+        bias = torch.empty(experts, device=device, dtype=torch.float32) if router == "deepseek" else None
+        self.register_buffer("correction_bias", bias)
+        self.reset_parameters()
+
+    def _check(self, shared_intermediate: int, shared_scale: bool, dtype: torch.dtype) -> None:
+        native_dtype(dtype)
+        config = _native.Layer()
+        config.hidden, config.intermediate, config.experts = self.hidden, self.intermediate, self.experts
+        config.shared_intermediate, config.shared_scale = shared_intermediate, bool(shared_scale)
+        config.gate, config.expert = native_gate(text_of(self.gate)), native_expert(text_of(self.expert))
+        config.check()
+        if self.ranks is not None and self.ranks.size > self.experts:
+            raise ValueError(f"{self.experts} experts cannot be split over {self.ranks.size} ranks")
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Matrices start as nn.Linear's do, and the rest at zero. Any number of ranks gets the same layer."""
+        seed = int(draw_seed())
+        self._identity = seed = seed if self.ranks is None else self.ranks.share(seed)[0]
+        for place, (name, tensor) in enumerate([*self.named_parameters(), *self.named_buffers()]):
+            if tensor.is_meta or name.endswith("bias") or name == "noise":
+                tensor.zero_()
+                continue
+            bound = tensor.shape[-1] ** -0.5
+            for expert, matrix in (
+                zip(self.local_experts, tensor, strict=True) if name in SLICED else [(0, tensor)]
+            ):
+                generator = torch.Generator(tensor.device).manual_seed(seed + place * self.experts + expert)
+                matrix.uniform_(-bound, bound, generator=generator)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: str | os.PathLike[str],
+        layer: int,
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "MoE":
+        """One layer of a Hugging Face checkpoint, by default in the dtype that it was published in."""
+
+        def load() -> Any:
+            return _native.load_layer(folder, layer, dtype and native_dtype(dtype))
+
+        if process_group is None:
+            config, tensors = load()
+        else:
+            ranks = Ranks(process_group)
+            ranks.require_equal({"layer": layer})
+            config, tensors = ranks.together(load)
+        module = cls(
+            config.hidden,
+            config.intermediate,
+            config.experts,
+            router="deepseek" if "correction_bias" in tensors else "top-k",
+            **{
+                name: getattr(config.gate, name)
+                for name in ("top_k", "renormalise", "scale", "groups", "kept_groups")
+            },
+            activation=config.expert.activation.name,
+            **{name: getattr(config.expert, name) for name in ("gated", "limit", "alpha")},
+            router_bias="router_bias" in tensors,
+            expert_bias="up_bias" in tensors,
+            shared_intermediate=config.shared_intermediate,
+            shared_scale=config.shared_scale,
+            process_group=process_group,
+            device="meta",
+            dtype=tensors["up"].dtype,
+        ).to_empty(device=device or torch.get_default_device())
+        shapes = {name: getattr(module, name).shape for name in tensors}
+        module.load_state_dict({name: tensors[name].view(-1, *shape[1:]) for name, shape in shapes.items()})
+        return module
+
+    @property
+    def expert_weights(self) -> ExpertWeights:
+        return ExpertWeights(*[getattr(self, name) for name in ExpertWeights._fields])
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> MoEOutput:
+        """`x` is (..., hidden). `mask` has its other dimensions, and is zero for padding."""
+        if self.ranks is not None:
+            return self._forward_over_ranks(self.ranks, x, mask)
+        tokens, real = self._tokens(x, mask)
+        scores = self._scores(tokens, real)
+        routed = route(
+            scores, self.gate, self.correction_bias, 0 if scores.noise_logits is None else draw_seed()
+        )
+        y, kept = stages.apply_within_capacity(
+            tokens, routed.routing, self.expert_weights, self.expert, real, self.gate
+        )
+        return _output(y.view(x.shape), routed, kept)
+
+    @torch.compiler.disable
+    def _forward_over_ranks(self, ranks: Ranks, x: Tensor, mask: Tensor | None) -> MoEOutput:
+        failure, tokens, real, scores = None, self.up.new_empty(0), None, None
+        try:
+            self._refuse_plain_data_parallel()
+            tokens, real = self._tokens(x, mask)
+            scores = self._scores(tokens, real)
+        except Exception as error:
+            failure, tokens = error, self.up.new_empty(0)
+        noisy = self.noise is not None and self.training
+        settings = {
+            "the layer's identity": self._identity,
+            "gate": self.gate,
+            "noise": noisy,
+            "frozen experts": not any(t is not None and t.requires_grad for t in self.expert_weights[:4]),
+        }
+        batch = _parallel.agree_on_batch(ranks, tokens, int(draw_seed()) if noisy else 0, settings, failure)
+        assert scores is not None
+        if batch.needs_gradient and not tokens.requires_grad:
+            tokens = tokens.detach().requires_grad_()  # The others' gradients return through this rank.
+        routed, kept = _parallel.route_over_ranks(ranks, batch, scores, self.gate, self.correction_bias)
+        routing = routed.routing._replace(ids=kept)
+        y = _parallel.apply_over_ranks(
+            ranks, tokens, routing, self.experts, self.expert_weights, self.expert, real
+        )
+        return _output(y.view(x.shape), routed, kept)
+
+    def _tokens(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if x.dim() == 0 or x.shape[-1] != self.hidden:
+            raise ValueError(f"x has the shape {list(x.shape)}, but the layer's hidden size is {self.hidden}")
+        tokens = x.reshape(-1, self.hidden)
+        if mask is None:
+            return tokens, None
+        if mask.shape != x.shape[:-1]:
+            raise ValueError(f"mask has the shape {list(mask.shape)}, but x needs {list(x.shape[:-1])}")
+        real = mask.reshape(-1) != 0
+        # Padding may hold NaN, which would reach the router's gradient even times zero.
+        return tokens.where(real[:, None], 0), real
+
+    def _scores(self, tokens: Tensor, real: Tensor | None) -> Scores:
+        noise = stages.router_logits(tokens, self.noise) if self.noise is not None and self.training else None
+        return Scores(stages.router_logits(tokens, self.router, self.router_bias), noise, real)
+
+    def _refuse_plain_data_parallel(self) -> None:
+        wrapper = DistributedDataParallel._get_active_ddp_module()
+        if wrapper is not None and any(tensor is self.up for tensor in wrapper._module_parameters):
+            raise RuntimeError(
+                "DistributedDataParallel has given every rank the experts of rank 0; "
+                "wrap a model with split experts in moekit.data_parallel instead"
+            )
+
+    @torch.no_grad()
+    def update_bias(self, counts: Tensor, rate: float = 0.001) -> None:
+        """DeepSeek-V3's balancing. Call it after each step, with the `counts` of that step's outputs."""
+        if self.correction_bias is None:
+            raise ValueError('only router="deepseek" has a correction bias')
+        self.correction_bias.copy_(_routing_ops.updated_bias(self.correction_bias, counts.int(), rate))
+
+    @contextmanager
+    def measure_traffic(self) -> Iterator[Traffic]:
+        """Counts this rank's communication inside the block. On a GPU it waits around each collective."""
+        if self.ranks is None:
+            raise ValueError("the layer has no process_group, so it sends nothing")
+        self.ranks.traffic = Traffic()
+        try:
+            yield self.ranks.traffic
+        finally:
+            self.ranks.traffic = None
+
+    def gathered_state_dict(self) -> dict[str, Tensor]:
+        """The whole layer's state, on the CPU, for any number of ranks to load. Every rank must call it."""
+        state = {name: t.detach().cpu() for name, t in [*self.named_parameters(), *self.named_buffers()]}
+        if self.ranks is not None:
+            state |= {name: torch.cat(self.ranks.share(state[name])) for name in SLICED if name in state}
+        return state
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.ranks is not None:
+            destination[prefix + "first_expert"] = torch.tensor(self.local_experts.start, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Takes this rank's slice of a whole layer, and refuses another rank's."""
+        own = self.local_experts
+        first = int(state_dict.pop(prefix + "first_expert", 0))
+        for key in [prefix + name for name in SLICED if prefix + name in state_dict]:
+            if len(state_dict[key]) == self.experts:
+                state_dict[key] = state_dict[key][own.start : own.stop]
+            elif first != own.start:
+                raise ValueError(
+                    f"{key} holds the experts from {first} on, but this rank's start at {own.start}"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
+        """The correction bias stays in float32, since its steps are too small for 16 bits."""
+        bias = self.correction_bias
+        super()._apply(fn, recurse)
+        if bias is not None and self.correction_bias is not None and self.correction_bias.dtype != bias.dtype:
+            self.correction_bias = bias.to(self.correction_bias.device)
+        return self
+
+    def extra_repr(self) -> str:
+        text = f"hidden={self.hidden}, intermediate={self.intermediate}, experts={self.experts}"
+        text += f", top_k={self.gate.top_k}"
+        return text if self.ranks is None else f"{text}, local_experts={self.local_experts}"
+
+
+def _output(y: Tensor, routed: Routed, kept: Tensor) -> MoEOutput:
+    return MoEOutput(y, routed.logits, *routed.routing, kept, routed.counts, *routed.losses)

@@ -67,7 +67,7 @@ def checkpoint_folder(model: str) -> Path:
         sys.exit(f"{model} is no folder and cannot be downloaded: {str(error).splitlines()[0]}")
 
 
-def moe_blocks(model: nn.Module) -> dict[int, nn.Module]:
+def moe_blocks(model: Any) -> dict[int, Any]:
     """By moekit's layer number, which counts an encoder's blocks and then the decoder's."""
     layers = [*model.encoder.block, *model.decoder.block] if model.config.is_encoder_decoder else model.layers
     return {
@@ -78,8 +78,8 @@ def moe_blocks(model: nn.Module) -> dict[int, nn.Module]:
     }
 
 
-def capture_inputs(model: nn.Module, blocks: dict[int, nn.Module], token_ids: Tensor) -> dict[int, Tensor]:
-    seen: dict[nn.Module, Tensor] = {}
+def capture_inputs(model: Any, blocks: dict[int, Any], token_ids: Tensor) -> dict[int, Tensor]:
+    seen: dict[Any, Tensor] = {}
     hooks = [
         block.register_forward_pre_hook(lambda module, inputs: seen.update({module: inputs[0].clone()}))
         for block in blocks.values()
@@ -91,7 +91,7 @@ def capture_inputs(model: nn.Module, blocks: dict[int, nn.Module], token_ids: Te
     return {number: seen[block] for number, block in blocks.items()}
 
 
-def run_transformers(block: nn.Module, hidden: Tensor) -> BlockResult:
+def run_transformers(block: Any, hidden: Tensor) -> BlockResult:
     seen: list[Any] = []
     with block.experts.register_forward_pre_hook(lambda _module, inputs: seen.extend(inputs)):
         output = block(hidden.clone())
@@ -115,7 +115,7 @@ def run_moekit(command: list[str], hidden: Tensor) -> BlockResult:
         )
 
 
-def choice_scores(block: nn.Module, hidden: Tensor) -> Tensor:
+def choice_scores(block: Any, hidden: Tensor) -> Tensor:
     router = block.gate if hasattr(block, "gate") else block.router
     router = getattr(router, "classifier", router)
     logits = nn.functional.linear(hidden[0], router.weight, getattr(router, "bias", None))
@@ -123,7 +123,7 @@ def choice_scores(block: nn.Module, hidden: Tensor) -> Tensor:
     return logits if correction is None else logits.sigmoid() + correction
 
 
-def compare_layer(block: nn.Module, hidden: Tensor, command: list[str], dtype: str) -> tuple[str, bool]:
+def compare_layer(block: Any, hidden: Tensor, command: list[str], dtype: str) -> tuple[str, bool]:
     """Returns the rest of the layer's row in the table, and whether the layer passes."""
     # Both sides get the numbers that `dtype` can hold, so that only their arithmetic differs.
     hidden = hidden.to(DTYPES[dtype]).float()

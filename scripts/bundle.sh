@@ -6,24 +6,27 @@ libraries_to_carry() {
   ldd "$@" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|cuda|cudart|cublas|cublasLt)\.so/ { print $3 }' | sort -u
 }
 
-# Liger is a peer that few machines have. Its Triton and PyTorch are the machine's own.
-fetch_liger() {
-  local folder=${root:?}/build/python version=0.8.7
-  [[ ! -d $folder/liger_kernel-$version.dist-info ]] || return 0
+# Few machines have Liger, a peer, or pytest. Triton and PyTorch are the machine's own.
+fetch_python_packages() {
+  local folder=${root:?}/build/python
+  local packages=(liger-kernel==0.8.7 pytest==9.2.0 pluggy iniconfig pygments)
+  [[ $(cat "$folder/installed" 2>/dev/null) != "${packages[*]}" ]] || return 0
   python_tools "$root/build/pip" pip
   "$root/build/pip/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile --upgrade \
-    --target "$folder" "liger-kernel==$version"
+    --target "$folder" "${packages[@]}"
+  echo "${packages[*]}" >"$folder/installed"
 }
 
 # make_bundle FILE: the layout inside is the checkout's.
 make_bundle() {
   local file=$1 stage=$root/build/bundle/moekit-report libraries bytes
   install_packages patchelf
-  fetch_liger
+  fetch_python_packages
   rm -rf "$stage"
   mkdir -p "$stage"
   (cd "$root" && cp -RL --parents scripts/gpu-report bench/{gpu_peer.py,peers,report} build/{fixtures,python} \
-    build/bin/{moekit,moekit_tests,find_gpu,simulate} build/lib/simulator "$stage")
+    build/bin/{moekit,moekit_tests,find_gpu,simulate} build/lib/simulator tests/python "$stage")
+  ln -s ../build/fixtures "$stage/tests/fixtures"
   ln -s scripts/gpu-report "$stage/gpu-report"
   mapfile -t libraries < <(libraries_to_carry "$stage"/build/bin/* "$stage"/build/lib/simulator/*)
   cp -L "${libraries[@]}" "$stage/build/lib"
@@ -31,6 +34,12 @@ make_bundle() {
   # shellcheck disable=SC2016 # The loader expands it.
   patchelf --force-rpath --set-rpath '$ORIGIN/../lib:/usr/local/cuda/lib64:/usr/local/cuda/lib' "$stage"/build/bin/*
   patchelf --remove-rpath "$stage"/build/lib/simulator/*
+  if [[ -f $root/build/torch/installed ]]; then
+    cp -RL "$root/build/package" "$stage/build"
+    # shellcheck disable=SC2016
+    patchelf --force-rpath --set-rpath '$ORIGIN/../../lib:/usr/local/cuda/lib64:/usr/local/cuda/lib' \
+      "$stage"/build/package/moekit/_native*
+  fi
   tar -czf "$file" -C "${stage%/*}" --exclude __pycache__ --owner 0 --group 0 moekit-report
   rm -rf "${stage%/*}"
   bytes=$(stat -c %s "$file")

@@ -46,12 +46,13 @@ ensure_browser() {
 
 # A Python with PyTorch and transformers, in build/torch. Without a GPU, conda-forge's PyTorch spares some GB.
 ensure_torch() {
-  local folder=${root:?}/build/torch tools=(nanobind==3.1.0 pytest==9.2.0)
+  local folder=${root:?}/build/torch tools=(mypy==1.18.2 nanobind==3.1.0 pytest==9.2.0 scikit-build-core==1.2.1)
   if has_nvidia_driver || ! command -v micromamba >/dev/null; then
     install_packages python3-dev
     python_tools "$folder" torch==2.13.0 transformers==5.17.0 "${tools[@]}"
   elif [[ $(cat "$folder/installed" 2>/dev/null) != "${tools[*]}" ]]; then
     say "installing PyTorch and transformers into $folder"
+    rm -rf "$folder"
     micromamba create -q -y -p "$folder" -c conda-forge python=3.12 pip pytorch-cpu=2.13 transformers=5.17 &&
       "$folder/bin/pip" install --quiet "${tools[@]}" && echo "${tools[*]}" >"$folder/installed"
   fi

@@ -22,6 +22,7 @@ PARTS: dict[str, tuple[Callable[[Station], None], float]] = {
     "layer": (benchmarks.layer, 0.25),
     "peers": (benchmarks.peers, 0.13),
     "tests": (checks.tests, 0.17),
+    "package": (checks.package, 0.12),
     "sanitizers": (checks.sanitizers, 0.08),
     "dispatch": (benchmarks.dispatch, 0.06),
     "tiles": (benchmarks.tiles, 0.07),

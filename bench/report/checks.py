@@ -130,3 +130,25 @@ def tests(station: Station) -> None:
     station.run(small, read_tests, WORKERS)
     station.run(large, read_tests)
     station.run(sorted(last, key=lambda job: len(job.kernels) == 1), read_tests, WORKERS)
+
+
+def read_package(outcome: Outcome) -> Json:
+    if missing := re.search(r"No module named '?(torch|pytest|moekit[._a-z]*)", outcome.out + outcome.err):
+        return {"status": SKIPPED, "note": f"this Python cannot import {missing[1]}"}
+    summary = outcome.out.strip().rpartition("\n")[2]
+    counts = {status: int(count) for count, status in re.findall(r"(\d+) (passed|skipped|failed)", summary)}
+    if outcome.status == PASSED and "passed" not in counts:
+        return {"tests": counts, "status": SKIPPED, "note": "PyTorch sees no GPU"}
+    return {"tests": counts}
+
+
+def package(station: Station) -> None:
+    """The PyTorch package's tests on the GPU. A rehearsal runs the same tests on the CPU."""
+    build = station.programs.parent
+    pytest = [station.python, "-B", "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    environment = SHARING | {
+        "MOEKIT_PROGRAMS": str(station.programs),
+        "PYTHONPATH": os.pathsep.join([str(build / "package"), os.environ.get("PYTHONPATH", "")]),
+    }
+    command = [*pytest, str(build.parent / "tests/python"), "-k", "[cpu" if station.rehearsal else "[cuda"]
+    station.run([Job("PyTorch", command, station.limit(200), (), environment)], read_package)

@@ -12,8 +12,9 @@ namespace {
 // The tensors are matrices, by the names of LayerTensors, and share the loader's memory.
 std::pair<LayerConfig, nb::dict> load(const std::filesystem::path& folder, int layer,
                                       std::optional<DType> dtype) {
-  auto storage = std::make_unique<LayerStorage>(
-      load_layer(folder, layer, dtype ? *dtype : describe_model(folder.string()).dtype));
+  // Where there is no folder, the loader has the better message.
+  if (!dtype && std::filesystem::is_directory(folder)) dtype = describe_model(folder.string()).dtype;
+  auto storage = std::make_unique<LayerStorage>(load_layer(folder, layer, dtype.value_or(DType::kBF16)));
   const LayerStorage& loaded = *storage;
   const nb::capsule owner(storage.release(),
                           [](void* held) noexcept { delete static_cast<LayerStorage*>(held); });

@@ -76,6 +76,7 @@ Device cuda(int index, uintptr_t stream, ExpertKernels kernels, nb::callable all
 NB_MODULE(_native, module) {
   using namespace moekit::python;
   module.attr("version") = MOEKIT_VERSION;
+  module.attr("most_experts") = moekit::kMaxExperts;
   // PyTorch's table of operators keeps the package's caches alive past the interpreter's end.
   nb::set_leak_warnings(false);
   bind_choices(module);

@@ -56,7 +56,7 @@ def gate(
 ) -> tuple[Tensor, Tensor]:
     ids, weights = _empty_routing(logits, config)
     call("gate", ids, weights, logits, correction_bias, mask, native_gate(config))
-    return ids, weights
+    return weights, ids  # torch.library.opcheck needs floats first.
 
 
 @custom_op("moekit::noisy_gate", mutates_args=())
@@ -111,10 +111,10 @@ def _(_weights: Tensor, _logits: object, _losses: object, logits: Tensor, *rest:
 
 def _keep_for_gate(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, _, mask, ctx.config = inputs
-    ctx.save_for_backward(logits, *output, mask, None, None)
+    ctx.save_for_backward(logits, *output[::-1], mask, None, None)
 
 
-def _gate_backward(ctx: Any, _ids: None, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
+def _gate_backward(ctx: Any, grad_weights: Tensor, _ids: None) -> tuple[Tensor | None, ...]:
     return gate_backward(grad_weights, None, None, *ctx.saved_tensors, ctx.config)[0], None, None, None
 
 
@@ -144,7 +144,7 @@ def _losses_backward(ctx: Any, grad_values: Tensor, _counts: None) -> tuple[Tens
     return out[0], None, None, None
 
 
-gate.register_fake(lambda logits, _bias, _mask, config: _empty_routing(logits, config))
+gate.register_fake(lambda logits, _bias, _mask, config: _empty_routing(logits, config)[::-1])
 gate.register_autograd(_gate_backward, setup_context=_keep_for_gate)
 noisy_gate.register_fake(
     lambda logits, _noise, _seed, _mask, config: (

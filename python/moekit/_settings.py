@@ -5,13 +5,15 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import _native
 from .config import Expert, Gate
 
 
 def text_of(settings: Gate | Expert) -> str:
-    return "|".join([f"{value}" for value in settings])
+    # torch.compile may hold a number as a symbol, which has no text until it is pinned.
+    return "|".join([f"{guard_scalar(v) if isinstance(v, (int, float)) else v}" for v in settings])
 
 
 def member(kind: type[Enum], what: str, name: str) -> Enum:
@@ -24,7 +26,7 @@ def native_dtype(dtype: torch.dtype) -> Enum:
     return member(_native.DType, "dtype", str(dtype).removeprefix("torch."))
 
 
-def _fill(config: Any, fields: dict[str, str]) -> Any:
+def fill(config: Any, fields: dict[str, str]) -> Any:
     """Reads each field as the type that the library's default has."""
     for name, text in fields.items():
         kind = type(getattr(config, name))
@@ -34,7 +36,9 @@ def _fill(config: Any, fields: dict[str, str]) -> Any:
         try:
             setattr(config, name, {"True": True, "False": False}[text] if kind is bool else kind(text))
         except (KeyError, TypeError, ValueError):
-            raise ValueError(f"{name} is {text}, which is no {kind.__name__} in its range") from None
+            raise ValueError(
+                f"{name} is {text}, but must be of type {kind.__name__}, and not too large"
+            ) from None
     return config
 
 
@@ -42,7 +46,7 @@ def _fill(config: Any, fields: dict[str, str]) -> Any:
 def native_gate(text: str) -> Any:
     fields = dict(zip(Gate._fields, text.split("|"), strict=True))
     unset = [name for name in ("renormalise", "capacity_factor") if fields[name] == "None"]
-    gate = _fill(_native.Gate(), {name: value for name, value in fields.items() if name not in unset})
+    gate = fill(_native.Gate(), {name: value for name, value in fields.items() if name not in unset})
     if "renormalise" in unset:
         gate.renormalise = gate.top_k > 1 and gate.selection == _native.Selection.token
     if "capacity_factor" not in unset and not gate.capacity_factor > 0:
@@ -54,7 +58,7 @@ def native_gate(text: str) -> Any:
 
 @lru_cache(256)
 def native_expert(text: str) -> Any:
-    return _fill(_native.Expert(), dict(zip(Expert._fields, text.split("|"), strict=True)))
+    return fill(_native.Expert(), dict(zip(Expert._fields, text.split("|"), strict=True)))
 
 
 def slots_of(gate: Any, experts: int) -> int:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .config import Activation, Expert, ExpertWeights, Routing
@@ -39,12 +40,17 @@ def _activation_of(module: Any) -> Activation:
     return _ACTIVATIONS[name]
 
 
+@torch.compiler.assume_constant_result
+def _gating_of(module: Any) -> str:
+    return getattr(module._apply_gate, "__qualname__", type(module._apply_gate).__name__)
+
+
 def _expert_of(module: Any) -> Expert:
     layout = {
         "transposed": module.is_transposed,
         "interleaved": module.has_gate and not module.is_concatenated,
     }
-    gating = module._apply_gate.__qualname__
+    gating = _gating_of(module)
     if not module.has_gate or gating == "_default_apply_gate":
         return Expert(_activation_of(module), module.has_gate, **layout)
     owner = gating.removesuffix("._apply_gate")

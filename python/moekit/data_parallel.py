@@ -15,7 +15,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     DistributedDataParallel alone would overwrite each rank's experts with rank 0's. `options` go to it.
     """
     members = dist.get_process_group_ranks(options.get("process_group") or dist.group.WORLD)
-    own = {}
+    own: dict[str, nn.Parameter] = {}
     for prefix, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, MoE) or layer.ranks is None:
             continue

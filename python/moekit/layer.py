@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from . import _native, _parallel, _routing_ops, stages
 from ._ranks import Ranks, Traffic
 from ._route import Routed, Scores, draw_seed, route
-from ._settings import native_dtype, native_expert, native_gate, text_of
+from ._settings import fill, native_dtype, native_expert, native_gate, text_of
 from .config import Activation, Expert, ExpertWeights, Gate
 
 Router = Literal["top-k", "switch", "gshard", "noisy", "expert-choice", "deepseek"]
@@ -132,9 +132,9 @@ class MoE(nn.Module):
 
     def _check(self, shared_intermediate: int, shared_scale: bool, dtype: torch.dtype) -> None:
         native_dtype(dtype)
-        config = _native.Layer()
-        config.hidden, config.intermediate, config.experts = self.hidden, self.intermediate, self.experts
-        config.shared_intermediate, config.shared_scale = shared_intermediate, bool(shared_scale)
+        sizes = {"hidden": self.hidden, "intermediate": self.intermediate, "experts": self.experts}
+        sizes |= {"shared_intermediate": shared_intermediate, "shared_scale": shared_scale}
+        config = fill(_native.Layer(), {name: str(value) for name, value in sizes.items()})
         config.gate, config.expert = native_gate(text_of(self.gate)), native_expert(text_of(self.expert))
         config.check()
         if self.ranks is not None and self.ranks.size > self.experts:

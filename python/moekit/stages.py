@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _dispatch_ops, _expert_ops, _routing_ops
+from . import _dispatch_ops, _expert_ops, _native, _routing_ops
 from ._arguments import as_float, as_ids, as_mask, in_compute_dtype, require_matrix
 from ._settings import text_of
 from .config import Expert, ExpertWeights, Gate, Losses, Plan, Routing
@@ -41,7 +41,8 @@ def gate(
     """Each token's experts, best first, and their weights. Expert Choice gives a slot for each expert."""
     require_matrix("logits", logits)
     bias = None if correction_bias is None else correction_bias.detach().float()
-    return Routing(*_routing_ops.gate(logits.float(), bias, as_mask(mask), text_of(config)))
+    weights, ids = _routing_ops.gate(logits.float(), bias, as_mask(mask), text_of(config))
+    return Routing(ids, weights)
 
 
 def noisy_gate(
@@ -78,6 +79,8 @@ def limit(ids: Tensor, experts: int, config: Gate, mask: Tensor | None = None) -
 
 def plan(ids: Tensor, experts: int) -> Plan:
     """A stable sort of the choices by expert."""
+    if not 1 <= experts <= _native.most_experts:
+        raise ValueError(f"plan: {experts} experts, but a layer has from 1 to {_native.most_experts}")
     return Plan(*_dispatch_ops.plan(as_ids(ids), experts))
 
 

@@ -152,6 +152,14 @@ class Reading(unittest.TestCase):
             checks.read_tests(Outcome(FAILED, out=out)), {"tests": dict(passed=1, skipped=1, failed=1)}
         )
 
+    def test_takes_no_skip_of_the_packages_tests_for_a_pass(self) -> None:
+        def read(status: str, out: str) -> Json:
+            return checks.read_package(Outcome(status, out=out))
+
+        self.assertEqual(read(PASSED, "ss\n70 skipped, 9 deselected in 1s\n")["status"], SKIPPED)
+        self.assertIn("cannot import torch", read(FAILED, "No module named 'torch'")["note"])
+        self.assertEqual(read(FAILED, "F.\n1 failed, 2 passed in 1s\n"), {"tests": dict(failed=1, passed=2)})
+
     def test_only_what_a_sanitizer_saw_counts_against_a_kernel(self) -> None:
         self.assertEqual(checks.read_sanitizer(Outcome(FAILED, out="Invalid __global__ write")), {})
         self.assertEqual(checks.read_sanitizer(Outcome(FAILED, out="Device not supported")), {"kernels": []})

@@ -13,6 +13,13 @@ def require_matrix(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} has the shape {list(tensor.shape)}, but must have 2 dimensions")
 
 
+def require_input(name: str, tensor: Tensor) -> None:
+    require_matrix(name, tensor)
+    # PyTorch would take the missing derivative for zero.
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise NotImplementedError("moekit has no forward-mode derivatives")
+
+
 def as_float(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.float()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import stages
 from ._arguments import compute_dtype
-from ._ranks import Exchange, Ranks
+from ._ranks import Exchange, OwnWeights, Ranks
 from ._route import Routed, Scores, route
 from .config import Expert, ExpertWeights, Gate, Routing
 
@@ -60,7 +60,7 @@ def _route_alone(ranks: Ranks, scores: Scores, gate: Gate, correction_bias: Tens
     counts, probabilities, z, tokens = total.split([experts, experts, 1, 1])
     tokens = tokens[0].clamp(min=1)
     balance_loss = experts * (counts * probabilities).sum() / tokens**2
-    losses = balance_loss.float(), (z[0] / tokens).float(), *logits.new_zeros(2)
+    losses = balance_loss.float(), (z[0] / tokens).float(), logits.new_zeros(()), logits.new_zeros(())
     return Routed(logits, routing, counts.detach().int(), losses)
 
 
@@ -117,7 +117,8 @@ def apply_over_ranks(
     ids = (torch.repeat_interleave(arriving.flatten()) % arriving.shape[1]).to(x.device)[:, None]
 
     rows = Exchange.apply(stages.permute(x.to(compute_dtype(x)), plan, sum(send)), send, receive, ranks)
-    rows = stages.apply_experts(rows, Routing(ids, torch.ones_like(ids)), ExpertWeights(*weights[:4]), config)
+    own = ExpertWeights(*OwnWeights.apply(ranks, *weights[:4]))
+    rows = stages.apply_experts(rows, Routing(ids, torch.ones_like(ids)), own, config)
     y = stages.combine(Exchange.apply(rows, receive, send, ranks), plan, routing.weights)
     if weights.shared_up is None or weights.shared_down is None:
         return y

@@ -1,5 +1,6 @@
 """What the ranks of a process group say to each other. All of it goes through torch.distributed."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,11 +28,12 @@ class Ranks:
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
         self.traffic: Traffic | None = None
+        self.average_gradients = False
         if self.rank < 0:
             raise ValueError("this process is not in the process group")
 
     def __deepcopy__(self, memo: object) -> "Ranks":
-        return Ranks(self.group)
+        return copy.copy(self)  # A process group cannot be copied.
 
     def slice_of(self, experts: int, rank: int) -> range:
         return range(experts * rank // self.size, experts * (rank + 1) // self.size)
@@ -97,3 +99,29 @@ class Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return Exchange.apply(grads[0], *ctx.way_back), None, None, None
+
+
+class OwnWeights(torch.autograd.Function):
+    """Passes on weights that this rank alone holds, and makes their gradients fit with the other ranks'."""
+
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, *weights: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.ranks = ranks
+        ctx.set_materialize_grads(False)
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in weights]
+        needs = ctx.needs_input_grad[1:]
+        ctx.mark_non_differentiable(
+            *[v for v, need in zip(views, needs, strict=True) if v is not None and not need]
+        )
+        return tuple(views)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ranks = ctx.ranks
+        largest = torch.stack(
+            [torch.linalg.vector_norm(g, torch.inf).float() for g in grads if g is not None]
+        )
+        # An overflow on one rank must show on all, or a loss scaler would skip the step on that one alone.
+        overflowed = ~ranks.gather(largest.max().view(1, 1)).isfinite().all()
+        factor = torch.where(overflowed, torch.nan, 1 / ranks.size if ranks.average_gradients else 1.0)
+        return None, *[None if grad is None else grad * factor for grad in grads]

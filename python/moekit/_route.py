@@ -31,7 +31,7 @@ def route(scores: Scores, gate: Gate, correction_bias: Tensor | None, seed: Tens
     logits, noise_logits, mask = scores
     if noise_logits is None:
         routing = stages.gate(logits, gate, correction_bias, mask)
-        importance_loss, load_loss = logits.new_zeros(2).unbind()
+        importance_loss, load_loss = logits.new_zeros(()), logits.new_zeros(())
     else:
         routing, logits, importance_loss, load_loss = stages.noisy_gate(
             logits, noise_logits, seed, gate, mask

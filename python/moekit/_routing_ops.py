@@ -10,7 +10,7 @@ from torch.library import custom_op
 from ._lending import call
 from ._settings import native_gate, slots_of
 
-# For an operator that may wait for the stream, which torch.compile must keep out of CUDA graphs.
+# For an operator that waits for the stream or reads a value on the host, which a CUDA graph cannot replay.
 WAITS = (torch.Tag.cudagraph_unsafe,)
 
 
@@ -59,7 +59,7 @@ def gate(
     return weights, ids  # torch.library.opcheck needs floats first.
 
 
-@custom_op("moekit::noisy_gate", mutates_args=())
+@custom_op("moekit::noisy_gate", mutates_args=(), tags=WAITS)
 def noisy_gate(
     logits: Tensor, noise_logits: Tensor, seed: Tensor, mask: Tensor | None, config: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     DistributedDataParallel alone would overwrite each rank's experts with rank 0's. `options` go to it.
     """
     members = dist.get_process_group_ranks(options.get("process_group") or dist.group.WORLD)
-    own: dict[str, nn.Parameter] = {}
+    own: set[str] = set()
     for prefix, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, MoE) or layer.ranks is None:
             continue
@@ -23,7 +23,8 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
             raise ValueError(
                 f"the experts of {prefix or 'the model'} are split over other ranks than {members}"
             )
-        own |= {f"{prefix}.{name}": tensor for name, tensor in layer.named_parameters() if name in SLICED}
+        own |= {f"{prefix}.{name}" for name in SLICED}
+        layer.ranks.average_gradients = True
     # It spells the names of a model's own parameters both with and without the dot.
     ignored = {
         *getattr(model, "_ddp_params_and_buffers_to_ignore", ()),
@@ -31,7 +32,4 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
         *(name.lstrip(".") for name in own),
     }
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    for tensor in set(own.values()):
-        if tensor.requires_grad:
-            tensor.register_hook(lambda gradient: gradient / len(members))
     return DistributedDataParallel(model, **options)

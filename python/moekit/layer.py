@@ -137,6 +137,7 @@ class MoE(nn.Module):
         config = fill(_native.Layer(), {name: str(value) for name, value in sizes.items()})
         config.gate, config.expert = native_gate(text_of(self.gate)), native_expert(text_of(self.expert))
         config.check()
+        self.hidden, self.intermediate, self.experts = config.hidden, config.intermediate, config.experts
         if self.ranks is not None and self.ranks.size > self.experts:
             raise ValueError(f"{self.experts} experts cannot be split over {self.ranks.size} ranks")
 
@@ -150,6 +151,9 @@ class MoE(nn.Module):
                 tensor.zero_()
                 continue
             bound = tensor.shape[-1] ** -0.5
+            if _is_sharded(tensor):
+                tensor.uniform_(-bound, bound)
+                continue
             for expert, matrix in (
                 zip(self.local_experts, tensor, strict=True) if name in SLICED else [(0, tensor)]
             ):
@@ -232,7 +236,9 @@ class MoE(nn.Module):
             "the layer's identity": self._identity,
             "gate": self.gate,
             "noise": noisy,
-            "frozen experts": not any(t is not None and t.requires_grad for t in self.expert_weights[:4]),
+            "which experts' weights train": [
+                t is not None and t.requires_grad for t in self.expert_weights[:4]
+            ],
         }
         batch = _parallel.agree_on_batch(ranks, tokens, int(draw_seed()) if noisy else 0, settings, failure)
         assert scores is not None
@@ -294,23 +300,35 @@ class MoE(nn.Module):
             state |= {name: torch.cat(self.ranks.share(state[name])) for name in SLICED if name in state}
         return state
 
+    def _key_of_slice(self, key: str) -> str:
+        """Tools take tensors under one key for copies of each other, and would keep one rank's experts."""
+        own = self.local_experts
+        return key if len(own) == self.experts else f"{key}_of_experts_{own[0]}_to_{own[-1]}"
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.ranks is not None:
-            destination[prefix + "first_expert"] = torch.tensor(self.local_experts.start, device="cpu")
+        for key in [prefix + name for name in SLICED if prefix + name in destination]:
+            destination[self._key_of_slice(key)] = destination.pop(key)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes this rank's slice of a whole layer, and refuses another rank's."""
+        """Takes this rank's slice, or cuts it from a whole layer."""
         own = self.local_experts
-        first = int(state_dict.pop(prefix + "first_expert", 0))
-        for key in [prefix + name for name in SLICED if prefix + name in state_dict]:
-            if len(state_dict[key]) == self.experts:
+        for key in [prefix + name for name in SLICED]:
+            if self._key_of_slice(key) in state_dict:
+                state_dict[key] = state_dict.pop(self._key_of_slice(key))
+            elif key in state_dict and len(state_dict[key]) == self.experts:
                 state_dict[key] = state_dict[key][own.start : own.stop]
-            elif first != own.start:
-                raise ValueError(
-                    f"{key} holds the experts from {first} on, but this rank's start at {own.start}"
-                )
+            elif others := [other for other in state_dict if other.startswith(f"{key}_of_experts_")]:
+                raise ValueError(f"the state has {others[0]}, but this layer needs {self._key_of_slice(key)}")
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in SLICED and self.ranks is not None and _is_sharded(value):
+            raise ValueError(
+                "each rank has different experts, which FSDP would splice together; "
+                f"give it the layer's {', '.join(SLICED)} as ignored_params"
+            )
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """The correction bias stays in float32, since its steps are too small for 16 bits."""
@@ -328,3 +346,11 @@ class MoE(nn.Module):
 
 def _output(y: Tensor, routed: Routed, kept: Tensor) -> MoEOutput:
     return MoEOutput(y, routed.logits, *routed.routing, kept, routed.counts, *routed.losses)
+
+
+def _is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor
+
+
+# So that torch.export can save a program that returns one.
+torch.utils._pytree._register_namedtuple(MoEOutput, serialized_type_name="moekit.MoEOutput")

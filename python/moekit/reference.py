@@ -95,8 +95,11 @@ def apply_experts(
     weights: ExpertWeights,
     config: Expert = Expert(),
     mask: Tensor | None = None,
+    gate: Gate | None = None,
 ) -> Tensor:
     ids, shares = routing
+    if gate is not None:
+        ids = limit(ids, len(weights.up), gate, mask)
     y = torch.empty(x.shape, dtype=torch.float64, device="cpu")
     _call(
         "apply_experts",

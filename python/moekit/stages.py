@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _dispatch_ops, _expert_ops, _native, _routing_ops
-from ._arguments import as_float, as_ids, as_mask, in_compute_dtype, require_matrix
+from ._arguments import as_float, as_ids, as_mask, in_compute_dtype, require_input
 from ._settings import text_of
 from .config import Expert, ExpertWeights, Gate, Losses, Plan, Routing
 
@@ -28,8 +28,8 @@ class NoisyRouting(NamedTuple):
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, summed in float32. Autocast does not round its operands."""
-    require_matrix("x", x)
-    require_matrix("weight", weight)
+    require_input("x", x)
+    require_input("weight", weight)
     if x.dtype != weight.dtype and torch.is_autocast_enabled(x.device.type):
         x, weight = x.float(), weight.float()
     return _routing_ops.router_logits(x, weight, as_float(bias))
@@ -39,7 +39,7 @@ def gate(
     logits: Tensor, config: Gate = Gate(), correction_bias: Tensor | None = None, mask: Tensor | None = None
 ) -> Routing:
     """Each token's experts, best first, and their weights. Expert Choice gives a slot for each expert."""
-    require_matrix("logits", logits)
+    require_input("logits", logits)
     bias = None if correction_bias is None else correction_bias.detach().float()
     weights, ids = _routing_ops.gate(logits.float(), bias, as_mask(mask), text_of(config))
     return Routing(ids, weights)
@@ -53,7 +53,7 @@ def noisy_gate(
     mask: Tensor | None = None,
 ) -> NoisyRouting:
     """`gate` after adding normal noise times softplus(noise_logits). The noise depends on the seed alone."""
-    require_matrix("logits", logits)
+    require_input("logits", logits)
     noisy, ids, weights, values = _routing_ops.noisy_gate(
         logits.float(),
         noise_logits.float(),
@@ -66,7 +66,7 @@ def noisy_gate(
 
 def losses(logits: Tensor, ids: Tensor, config: Gate = Gate(), mask: Tensor | None = None) -> Losses:
     """An even load gives a balance loss of top_k, as in transformers."""
-    require_matrix("logits", logits)
+    require_input("logits", logits)
     values, counts = _routing_ops.losses(logits.float(), as_ids(ids), as_mask(mask), text_of(config))
     largest_share, entropy, cv = values[2:].detach().unbind()
     return Losses(values[0], values[1], largest_share, entropy, cv, counts)
@@ -86,7 +86,7 @@ def plan(ids: Tensor, experts: int) -> Plan:
 
 def permute(x: Tensor, plan: Plan, rows: int | None = None) -> Tensor:
     """out[plan.row[t, k]] = x[t]. Each slot has a row unless `rows` says fewer, and spare rows are 0."""
-    require_matrix("x", x)
+    require_input("x", x)
     return _dispatch_ops.permute(
         x, plan.offsets.int(), plan.row.int(), plan.row.numel() if rows is None else rows
     )
@@ -94,15 +94,15 @@ def permute(x: Tensor, plan: Plan, rows: int | None = None) -> Tensor:
 
 def experts(rows: Tensor, plan: Plan, weights: ExpertWeights, config: Expert = Expert()) -> Tensor:
     """Each row through the routed expert that owns it. A shared expert takes no part."""
-    require_matrix("rows", rows)
+    require_input("rows", rows)
     rows, weights = in_compute_dtype(rows, ExpertWeights(*weights[:4]))
     return _expert_ops.experts(rows, plan.offsets.int(), *weights[:4], text_of(config))
 
 
 def combine(rows: Tensor, plan: Plan, weights: Tensor) -> Tensor:
     """out[t] = the sum over k of weights[t, k] * rows[plan.row[t, k]], in float32 and in order of k."""
-    require_matrix("rows", rows)
-    require_matrix("weights", weights)
+    require_input("rows", rows)
+    require_input("weights", weights)
     return _dispatch_ops.combine(rows, weights.float(), plan.offsets.int(), plan.row.int())
 
 
@@ -112,9 +112,13 @@ def apply_experts(
     weights: ExpertWeights,
     config: Expert = Expert(),
     mask: Tensor | None = None,
+    gate: Gate | None = None,
 ) -> Tensor:
-    """plan, permute, experts, any shared expert and combine in one call: the fast way to run them."""
-    return apply_within_capacity(x, routing, weights, config, mask, None)[0]
+    """plan, permute, experts, any shared expert and combine in one call: the fast way to run them.
+
+    A `gate`'s capacity is applied first, and bounds the memory. Without one, every slot takes a row.
+    """
+    return apply_within_capacity(x, routing, weights, config, mask, gate)[0]
 
 
 def apply_within_capacity(
@@ -126,7 +130,7 @@ def apply_within_capacity(
     gate: Gate | None,
 ) -> tuple[Tensor, Tensor]:
     """`limit` and `apply_experts`. It gives the kept ids too, and with a capacity a GPU need not wait."""
-    require_matrix("x", x)
+    require_input("x", x)
     x, weights = in_compute_dtype(x, weights)
     ids, shares = routing
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, shares, *weights))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import _native
 from ._lending import lend
+from ._padding import Padding
 from .layer import MoE, MoEOutput
 
 
@@ -19,7 +20,6 @@ class Trace:
 
     def __init__(self, layers: list[str]) -> None:
         self._calls: dict[str, list[Tensor]] = {name: [] for name in layers}
-        self._mask: object = None
 
     @property
     def layers(self) -> list[str]:
@@ -36,7 +36,7 @@ class Trace:
             if own.shape != ids[0].shape:
                 raise ValueError(
                     f"{name} made {list(own.shape)} choices and {self.layers[0]} made {list(ids[0].shape)}, "
-                    "which one trace cannot hold; record each part of the model on its own"
+                    "which one trace cannot hold"
                 )
         return torch.stack(ids)
 
@@ -44,28 +44,26 @@ class Trace:
         """A safetensors file, which appears whole or not at all."""
         _native.write_trace(path, lend(self.topk_indices, torch.device("cpu")))
 
-    def _note_mask(self, _model: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        self._mask = named.get("attention_mask", arguments[1] if len(arguments) > 1 else None)
-
     def _add_handed_over(
-        self, name: str, _experts: nn.Module, arguments: tuple[Any, ...], named: Any
+        self, name: str, padding: Padding, _experts: nn.Module, arguments: tuple[Any, ...], named: Any
     ) -> None:
         ids = arguments[1] if len(arguments) > 1 else named["top_k_index"]
-        ids = ids.detach().reshape(-1, ids.shape[-1]).to("cpu", torch.int32, copy=True)
-        mask = self._mask
-        if mask is not None:
-            if not isinstance(mask, Tensor) or mask.dim() != 2 or len(ids) % len(mask) != 0:
-                raise ValueError(
-                    "record_routing finds the padding from an attention_mask of (batch, tokens); "
-                    "give one, and generate without a static cache"
-                )
-            # With a cache, the mask also covers the earlier tokens.
-            ids = ids[mask[:, -(len(ids) // len(mask)) :].flatten().cpu() != 0]
-        self._calls[name].append(ids)
+        ids = ids.detach().reshape(-1, ids.shape[-1]).to("cpu", torch.int32)
+        self._calls[name].append(ids[padding.real_tokens(len(ids))])
 
     def _add_own(self, name: str, _layer: nn.Module, _arguments: object, output: MoEOutput) -> None:
         ids = output.topk_indices.cpu()
         self._calls[name].append(ids[ids[:, 0] >= 0])
+
+
+def _owner(model: nn.Module, name: str) -> Any:
+    """The outermost of transformers' models around a module, which is given the attention mask."""
+    parts = name.split(".")
+    for depth in range(len(parts)):
+        module = model.get_submodule(".".join(parts[:depth]))
+        if hasattr(type(module), "base_model"):
+            return module
+    raise ValueError(f"give record_routing the whole model; {type(model).__name__} does not show the padding")
 
 
 @contextmanager
@@ -83,20 +81,25 @@ def record_routing(model: nn.Module, path: str | os.PathLike[str] | None = None)
         raise ValueError(f"{type(model).__name__} has no moekit.MoE, and no experts with transformers' hook")
     trace = Trace(list(layers))
     with ExitStack() as hooks:
+        # A model that is already compiled would not see new hooks.
+        hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        paddings: dict[nn.Module, Padding] = {}
         for name, module in layers.items():
-            if not isinstance(module, MoE):
-                hook = module.register_forward_pre_hook(
-                    partial(trace._add_handed_over, name), with_kwargs=True
+            if isinstance(module, MoE):
+                if module.gate.selection != "token":
+                    raise ValueError(
+                        "a trace holds the tokens' choices, but with Expert Choice the experts choose"
+                    )
+                hooks.enter_context(module.register_forward_hook(partial(trace._add_own, name)))
+                continue
+            owner = _owner(model, name)
+            if owner not in paddings:
+                paddings[owner] = Padding(owner)
+                hooks.enter_context(
+                    owner.base_model.register_forward_pre_hook(paddings[owner].note, with_kwargs=True)
                 )
-            elif module.gate.selection == "token":
-                hook = module.register_forward_hook(partial(trace._add_own, name))
-            else:
-                raise ValueError(
-                    "a trace holds the tokens' choices, but with Expert Choice the experts choose"
-                )
-            hooks.enter_context(hook)
-        body = getattr(model, "base_model", model)
-        hooks.enter_context(body.register_forward_pre_hook(trace._note_mask, with_kwargs=True))
+            record = partial(trace._add_handed_over, name, paddings[owner])
+            hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         yield trace
     if path is not None:
         trace.save(path)

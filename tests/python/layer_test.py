@@ -199,6 +199,14 @@ def test_copies_saves_and_starts_on_the_meta_device():
         assert torch.equal(other(x).output, layer(x).output)
 
 
+def test_exports_and_refuses_forward_mode():
+    layer, x, file = make_layer("biased"), tokens().detach(), io.BytesIO()
+    torch.export.save(torch.export.export(layer, (x,)), file)
+    assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x).output, layer(x).output)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: x + layer(x).output, (x,), (x,))
+
+
 def test_threads_do_not_disturb_each_other():
     layer, batches = make_layer("top-k"), [tokens(100 + count) for count in range(16)]
     with ThreadPoolExecutor(4) as pool:

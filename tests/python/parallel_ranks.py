@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as distributed_checkpoint
 from layers import EXPERTS, HIDDEN, LAYERS, WIDTH, assert_all_close, gradients, make_layer, objective
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import moekit
@@ -138,14 +140,47 @@ def a_rank_refuses_anothers_state(rank, size):
     states = [None] * size
     dist.all_gather_object(states, layer.state_dict())
     layer.load_state_dict(states[rank])
-    with pytest.raises(ValueError, match="holds the experts from"):
+    with pytest.raises(ValueError, match="this layer needs up_of_experts"):
         layer.load_state_dict(states[rank - 1])
+
+
+def a_distributed_checkpoint_keeps_every_expert(rank, size):
+    whole = make_layer("biased")
+    folder = Path(sys.argv[1]).with_name("checkpoint")
+    distributed_checkpoint.save(split(whole, "biased").state_dict(), checkpoint_id=folder)
+    other = split(make_layer("biased"), "biased")
+    state = other.state_dict()
+    distributed_checkpoint.load(state, checkpoint_id=folder)
+    other.load_state_dict(state)
+    assert_all_close(other.gathered_state_dict(), dict(whole.state_dict()), 0)
+
+
+def fsdp_must_leave_split_experts_alone(rank, size):
+    whole, x = make_layer("top-k"), torch.randn(6, HIDDEN)
+    with pytest.raises(ValueError, match="ignored_params"):
+        fully_shard(torch.nn.Sequential(split(whole, "top-k")))
+    layer = split(whole, "top-k")
+    fully_shard(layer, ignored_params={layer.up, layer.down})
+    moekit.reference.assert_close(layer(x).output, whole(x).output)
+
+    late = fully_shard(moekit.MoE(HIDDEN, WIDTH, EXPERTS, device="meta")).to_empty(device="cpu")
+    late.reset_parameters()
+    assert 0.1 < late.up.full_tensor().std() < 0.2
+
+
+def an_overflow_in_one_ranks_experts_shows_on_all(rank, size):
+    whole = make_layer("biased")
+    whole.router_bias.data[-2:] += 30
+    layer = split(whole, "biased")
+    (layer(torch.randn(4, HIDDEN)).output * 3e38).sum().backward()
+    assert not layer.up.grad.isfinite().all()
 
 
 def data_parallel_trains_as_one_process(rank, size):
     whole = make_layer("biased")
     layer = split(whole, "biased")
     x = torch.randn(size, 6, HIDDEN)
+    moekit.data_parallel(layer)  # Wrapping again must not divide again.
     for model, batch in ((whole, x), (moekit.data_parallel(layer), x[rank])):
         optimiser = torch.optim.SGD(model.parameters(), 0.1)
         for _ in range(3):
@@ -177,6 +212,9 @@ SCENARIOS = [
     an_idle_rank_need_not_ask_for_gradients,
     disagreements_fail_everywhere,
     a_rank_refuses_anothers_state,
+    a_distributed_checkpoint_keeps_every_expert,
+    fsdp_must_leave_split_experts_alone,
+    an_overflow_in_one_ranks_experts_shows_on_all,
     data_parallel_trains_as_one_process,
     counts_its_traffic,
 ]

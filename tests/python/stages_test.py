@@ -90,6 +90,16 @@ def test_stages_one_by_one_have_the_gradients_of_one_call(device):
     assert_all_close(apart, whole)
 
 
+@pytest.mark.parametrize("gate", GATES[3:])
+def test_apply_experts_takes_a_capacity(gate, device):
+    x, weights = random(TOKENS, HIDDEN, device=device), expert_weights(device=device)
+    routing = moekit.gate(random(TOKENS, EXPERTS, device=device), gate)
+    kept = routing._replace(ids=reference.limit(routing.ids, EXPERTS, gate))
+    for stages in (moekit, reference):
+        y = stages.apply_experts(x, routing, weights, gate=gate)
+        reference.assert_close(y.float(), reference.apply_experts(x, kept, weights))
+
+
 def test_an_id_past_32_bits_is_skipped():
     routing = Routing(torch.tensor([[2**32], [-(2**32)], [0]]), torch.ones(3, 1))
     assert moekit.apply_experts(random(3, HIDDEN), routing, expert_weights()).any(1).tolist() == [

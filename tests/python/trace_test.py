@@ -54,6 +54,26 @@ def test_follows_generation_without_its_padding(model):
     assert trace.topk_indices.shape == (3, 8 + 2 * 3, 2)
 
 
+def test_leaves_out_a_sequence_that_has_ended(model):
+    text, options = torch.randint(1, 50, (2, 5)), {"max_new_tokens": 6, "do_sample": False}
+    model.generation_config.eos_token_id = model.generate(text, **options)[0, 6].item()
+    with moekit.record_routing(model) as trace:
+        new = model.generate(text, **options)[:, 5:-1]
+    before_the_end = ((new == model.generation_config.eos_token_id).cumsum(1) == 0).sum()
+    assert trace.topk_indices.shape[1] == 10 + before_the_end < 10 + new.numel()
+
+
+def test_sees_into_a_wrapper_and_a_compiled_model(model):
+    text, mask = torch.randint(1, 50, (2, 5)), torch.tensor([[0, 0, 1, 1, 1], [1] * 5])
+    compiled = torch.compile(model, backend="eager")
+    compiled(text, mask)
+    with moekit.record_routing(torch.nn.ModuleList([compiled])) as trace:
+        compiled(text, mask)
+    assert trace.topk_indices.shape == (3, 8, 2)
+    with pytest.raises(ValueError, match="the whole model"), moekit.record_routing(model.model.layers):
+        pass
+
+
 def test_records_a_moekit_layer():
     layer, mask = moekit.MoE(16, 8, 4), torch.tensor([1, 0, 1])
     with moekit.record_routing(layer) as trace:

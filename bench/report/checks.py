@@ -133,7 +133,9 @@ def tests(station: Station) -> None:
 
 
 def read_package(outcome: Outcome) -> Json:
-    if missing := re.search(r"No module named '?(torch|pytest|moekit[._a-z]*)", outcome.out + outcome.err):
+    # The package's library is built for one version of Python.
+    absent = r"(?:No module named|cannot import name) '?(torch|pytest|moekit|_native)\b"
+    if missing := re.search(absent, outcome.out + outcome.err):
         return {"status": SKIPPED, "note": f"this Python cannot import {missing[1]}"}
     summary = outcome.out.strip().rpartition("\n")[2]
     counts = {status: int(count) for count, status in re.findall(r"(\d+) (passed|skipped|failed)", summary)}

@@ -17,7 +17,8 @@ class Padding:
         """A hook for the model's body, before each call."""
         named = {**dict(zip(("input_ids", "attention_mask"), arguments, strict=False)), **named}
         self._mask = named.get("attention_mask")
-        text, cache = named.get("input_ids"), named.get("past_key_values")
+        text = named.get("input_ids")
+        cache = named.get("past_key_values", named.get("cache"))  # as later versions of transformers call it
         if text is None or text.shape[-1] != 1 or cache is None or cache.get_seq_length() == 0:
             self._finished = None
             return

@@ -1,5 +1,6 @@
 """experts_implementation="moekit": transformers routes, and hands the experts' work to the library."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ _OWN_GATES: dict[str, tuple[Activation, tuple[str, ...]]] = {
     "HYV4Experts": ("limited_silu", ("swiglu_limit",)),
 }
 
+# transformers 5.17 has the first four. Others that a later version adds are noted with their defaults.
+_KNOWN_FLAGS = ("is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm")
+_unknown_flags: dict[str, object] = {}
+
 
 def _activation_of(module: Any) -> Activation:
     name = getattr(module.act_fn, "__name__", type(module.act_fn).__name__)
@@ -41,16 +46,19 @@ def _activation_of(module: Any) -> Activation:
 
 
 @torch.compiler.assume_constant_result
-def _gating_of(module: Any) -> str:
-    return getattr(module._apply_gate, "__qualname__", type(module._apply_gate).__name__)
+def _gating_of(kind: Any) -> str:
+    return getattr(kind._apply_gate, "__qualname__", type(kind._apply_gate).__name__)
 
 
 def _expert_of(module: Any) -> Expert:
+    for name, default in _unknown_flags.items():
+        if getattr(module, name, default) != default:
+            raise NotImplementedError(f"moekit does not know {type(module).__name__}'s flag {name}")
     layout = {
         "transposed": module.is_transposed,
         "interleaved": module.has_gate and not module.is_concatenated,
     }
-    gating = _gating_of(module)
+    gating = "a patched _apply_gate" if "_apply_gate" in module.__dict__ else _gating_of(type(module))
     if not module.has_gate or gating == "_default_apply_gate":
         return Expert(_activation_of(module), module.has_gate, **layout)
     owner = gating.removesuffix("._apply_gate")
@@ -67,14 +75,25 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     weights = ExpertWeights(getattr(self, first), self.down_proj, *biases)
     # Some models keep their norms in float32, and with them the tokens.
     x = hidden_states.to(weights.up.dtype)
-    return apply_experts(x, Routing(top_k_index, top_k_weights), weights, _expert_of(self)).to(
-        hidden_states.dtype
-    )
+    config = _expert_of(self)
+    if not getattr(self, "has_post_expert_norm", False):
+        return apply_experts(x, Routing(top_k_index, top_k_weights), weights, config).to(hidden_states.dtype)
+
+    # The norm comes before the weighted sum, so each choice goes through as a token of its own.
+    ids, experts = top_k_index.reshape(-1, 1), len(weights.up)
+    rows = x.repeat_interleave(top_k_index.shape[1], dim=0)
+    rows = apply_experts(rows, Routing(ids, torch.ones_like(ids)), weights, config)
+    rows = self._apply_post_expert_norm(rows, ids[:, 0].clamp(0, experts - 1))
+    terms = rows.unflatten(0, top_k_index.shape) * top_k_weights.where(top_k_index < experts, 0)[..., None]
+    return terms.sum(1).to(hidden_states.dtype)
 
 
 def register() -> None:
     try:
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
     except ImportError:
         return  # transformers is optional.
+    for name, flag in inspect.signature(use_experts_implementation).parameters.items():
+        if name not in ("experts_class", "experts_interface", *_KNOWN_FLAGS):
+            _unknown_flags[name] = flag.default
     ALL_EXPERTS_FUNCTIONS.register("moekit", experts_forward)

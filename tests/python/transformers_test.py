@@ -266,3 +266,42 @@ def test_a_gate_that_moekit_does_not_know_is_refused_by_name(name, device):
     experts.__class__ = TanhExperts
     with pytest.raises(NotImplementedError, match="TanhExperts._apply_gate"):
         output_of(model)
+
+    model = build(name, "moekit").to(device)
+    experts_of(model)[0]._apply_gate = torch.tanh
+    with pytest.raises(NotImplementedError, match="a patched _apply_gate"):
+        output_of(model)
+
+
+def test_a_norm_after_each_expert_comes_before_the_weighted_sum(device):
+    experts = experts_of(build("MixtralExperts", "moekit").to(device))[0]
+    x = torch.randn(5, experts.down_proj.shape[1], device=device)
+    ids, weights = (
+        torch.tensor([[0, 3], [2, 4]], device=device)[[0, 1, 0, 1, 0]],
+        torch.rand(5, 2, device=device),
+    )
+
+    def norm(rows, owners):
+        return torch.nn.functional.normalize(rows) + owners[:, None]
+
+    alone = [norm(experts(x, ids[:, [k]], torch.ones_like(weights[:, :1])), ids[:, k]) for k in range(2)]
+    expected = weights[:, :1] * alone[0] + weights[:, 1:] * alone[1] * (ids[:, 1:] < 4)
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, norm
+    torch.testing.assert_close(experts(x, ids, weights), expected)
+
+
+def test_a_flag_of_a_later_version_is_refused_by_name(monkeypatch):
+    model = build("MixtralExperts", "moekit")
+
+    def use_experts_implementation(experts_class=None, *, has_gate=True, has_twist=False):
+        pass
+
+    monkeypatch.setattr(_transformers, "_unknown_flags", {})
+    monkeypatch.setattr(
+        "transformers.integrations.moe.use_experts_implementation", use_experts_implementation
+    )
+    _transformers.register()
+    output_of(model)
+    experts_of(model)[0].has_twist = True
+    with pytest.raises(NotImplementedError, match="flag has_twist"):
+        output_of(model)

@@ -1,6 +1,10 @@
 # Sets MOEKIT_HAS_CUDA and, if it is on, enables the language.
 set(MOEKIT_HAS_CUDA ${MOEKIT_CUDA})
 if(MOEKIT_CUDA STREQUAL AUTO)
+  # The toolkit is often not on the PATH, and pip hides the message that says so.
+  if(SKBUILD)
+    set(ENV{PATH} "$ENV{PATH}:$ENV{CUDA_HOME}/bin:/usr/local/cuda/bin")
+  endif()
   include(CheckLanguage)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)

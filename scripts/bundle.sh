@@ -26,6 +26,7 @@ make_bundle() {
   mkdir -p "$stage"
   (cd "$root" && cp -RL --parents scripts/gpu-report bench/{gpu_peer.py,peers,report} build/{fixtures,python} \
     build/bin/{moekit,moekit_tests,find_gpu,simulate} build/lib/simulator tests/python "$stage")
+  strip "$stage/build/bin/moekit_tests" # The command keeps its symbols, for profilers.
   ln -s ../build/fixtures "$stage/tests/fixtures"
   ln -s scripts/gpu-report "$stage/gpu-report"
   mapfile -t libraries < <(libraries_to_carry "$stage"/build/bin/* "$stage"/build/lib/simulator/*)

@@ -80,6 +80,16 @@ def uneven_slices_start_as_one_layer(rank, size):
     expect_one_processs_results(whole, copy.deepcopy(layer), [6] * size)
 
 
+def subgroups_work_apart(rank, size):
+    pairs = [dist.new_group(list(range(first, size, 2))) for first in (0, 1)]
+    whole, x = make_layer("top-k"), torch.randn(size, 5, HIDDEN)
+    layer = moekit.MoE(HIDDEN, WIDTH, EXPERTS, process_group=pairs[rank % 2])
+    layer.load_state_dict(whole.state_dict())
+    got, expected = layer(x[rank]), whole(x[rank % 2 :: 2])
+    moekit.reference.assert_close(got.output, expected.output[rank // 2])
+    assert torch.equal(got.counts, expected.counts)
+
+
 def from_pretrained(rank, size):
     options = {"dtype": torch.float32}
     layer = moekit.MoE.from_pretrained(FIXTURE, 1, process_group=dist.group.WORLD, **options)
@@ -207,6 +217,7 @@ SCENARIOS = [
     every_router,
     all_tokens_to_one_rank,
     uneven_slices_start_as_one_layer,
+    subgroups_work_apart,
     from_pretrained,
     checkpointed_compiled_and_autocast,
     an_idle_rank_need_not_ask_for_gradients,

@@ -36,18 +36,17 @@ def as_ids(ids: Tensor) -> Tensor:
     return (ids.clamp(-1, _LARGEST_ID) if ids.dtype == torch.int64 else ids).int()
 
 
+def under_autocast(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return (
-        torch.get_autocast_dtype(device)
-        if device != "meta" and torch.is_autocast_enabled(device)
-        else x.dtype
-    )
+    return torch.get_autocast_dtype(x.device.type) if under_autocast(x) else x.dtype
 
 
 def in_compute_dtype(x: Tensor, weights: ExpertWeights) -> tuple[Tensor, ExpertWeights]:
     """Under autocast, all are cast as a matrix product's operands are. Otherwise they must agree already."""
-    if x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type):
+    if not under_autocast(x):
         return x, weights
     dtype = compute_dtype(x)
     up, down, *rest = weights

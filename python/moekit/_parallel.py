@@ -33,12 +33,7 @@ def agree_on_batch(
         x.new_tensor([own], dtype=torch.int64)
     ).T.tolist()
     if any(failed):
-
-        def report() -> None:
-            if failure is not None:
-                raise failure
-
-        ranks.together(report)
+        ranks.fail_together(failure)
     if len(set(digests)) > 1:
         ranks.require_equal(settings)
     return Batch(tokens, any(needs_gradient), seeds[0])

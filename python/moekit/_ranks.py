@@ -54,16 +54,21 @@ class Ranks:
         if differences:
             raise ValueError(f"the ranks' MoE layers disagree: {'; '.join(differences[:4])}")
 
+    def fail_together(self, own: Exception | None) -> None:
+        """If one rank has failed they all raise, so that none is left waiting."""
+        failures = self.share(None if own is None else str(own))
+        if own is not None:
+            raise own
+        for rank, failure in enumerate(failures):
+            if failure is not None:
+                raise RuntimeError(f"rank {rank} failed: {failure}")
+
     def together(self, work: Callable[[], Result]) -> Result:
-        """If `work` fails on one rank it fails on all, so that none is left waiting."""
         try:
             result = work()
         except Exception as error:
-            self.share(str(error))
-            raise
-        for rank, failure in enumerate(self.share(None)):
-            if failure is not None:
-                raise RuntimeError(f"rank {rank} failed: {failure}")
+            self.fail_together(error)
+        self.fail_together(None)
         return result
 
     def all_to_all(self, rows: Tensor, send: list[int], receive: list[int], are_tokens: bool) -> Tensor:
@@ -124,4 +129,5 @@ class OwnWeights(torch.autograd.Function):
         # An overflow on one rank must show on all, or a loss scaler would skip the step on that one alone.
         overflowed = ~ranks.gather(largest.max().view(1, 1)).isfinite().all()
         factor = torch.where(overflowed, torch.nan, 1 / ranks.size if ranks.average_gradients else 1.0)
-        return None, *[None if grad is None else grad * factor for grad in grads]
+        # In place, since only the experts' call uses these views, and a copy would double the gradients.
+        return None, *[None if grad is None else grad.mul_(factor) for grad in grads]

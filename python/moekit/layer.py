@@ -230,7 +230,7 @@ class MoE(nn.Module):
             tokens, real = self._tokens(x, mask)
             scores = self._scores(tokens, real)
         except Exception as error:
-            failure, tokens = error, self.up.new_empty(0)
+            failure = error
         noisy = self.noise is not None and self.training
         settings = {
             "the layer's identity": self._identity,

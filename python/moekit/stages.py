@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import _dispatch_ops, _expert_ops, _native, _routing_ops
-from ._arguments import as_float, as_ids, as_mask, in_compute_dtype, require_input
+from ._arguments import as_float, as_ids, as_mask, in_compute_dtype, require_input, under_autocast
 from ._settings import text_of
 from .config import Expert, ExpertWeights, Gate, Losses, Plan, Routing
 
@@ -30,7 +30,7 @@ def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     """x @ weight.T + bias, summed in float32. Autocast does not round its operands."""
     require_input("x", x)
     require_input("weight", weight)
-    if x.dtype != weight.dtype and torch.is_autocast_enabled(x.device.type):
+    if x.dtype != weight.dtype and under_autocast(x):
         x, weight = x.float(), weight.float()
     return _routing_ops.router_logits(x, weight, as_float(bias))
 
